@@ -55,6 +55,8 @@ HAND_OVERS = {
     "float32 attention": (attention(dtype=np.float32, keys=170), "release", TMA),
     "a staged bias": (attention(bias=(2, 3), keys=704), "release", TMA),
     "a sequence that ends inside a tile": (attention(keys=100, kv_lengths=(70,)), "_wait_for_v", WGMMA),
+    "dS for dQ": (attention(keys=70, backward=True), "_share_ds", "wgmma read .* after thread"),
+    "a term of dQ": (attention(keys=140, backward=True), "release", TMA),
     "grouped heads in decoding": (attention(heads=(32, 1, 1), queries=1, keys=64), "_wait_for_operands", WGMMA),
 }
 

@@ -164,7 +164,8 @@ def test_aligned_arrays_of_scores_come_with_each_step(device, dtype):
         return with_gradients(bias=bias, mask_mod=lambda b, h, i, j: mask[i, j])(*args)
 
     if device != "cpu":
-        sources = [x.source for x in plan(device, function, bias, mask, g, q, k, v).kernels[3:]]
+        kernels = plan(device, function, bias, mask, g, q, k, v).kernels
+        sources = [x.source for x in kernels[3:] if "attention" in x._pattern]
         assert sources and all("staged_tiles2" in source for source in sources)
     exact = tensors(q, k, v)
     want = F.scaled_dot_product_attention(*exact, *tensors(np.where(mask[:150, :208], bias, -np.inf)), enable_gqa=True)
@@ -385,7 +386,7 @@ def test_four_scores_share_a_philox_call_in_each_kernel():
     args = [np.empty((2, 12, 512, 64), bfloat16) for _ in range(4)]
     kernels = cuda_plan(with_gradients(dropout=0.1, seed=1), *args).kernels
     counts = [nvrtc.compile_source(x._code).ptx.count("xor.b") for x in kernels if "attention" in x._pattern]
-    assert len(counts) == 3 and max(counts) < 1.5 * (64 // 4) * 10 * 2, counts
+    assert len(counts) == 2 and max(counts) < 1.5 * (64 // 4) * 10 * 2, counts
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC")

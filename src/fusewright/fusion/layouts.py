@@ -25,7 +25,7 @@ def _operand_like(node: Attention) -> Node | None:
     spec, result = node.spec, node.spec.results[node.result]
     if result.kind != "weighted" or spec.split_kv > 1 or (spec.side and spec.pages):
         return None
-    return node.args[QUERY if not spec.side else KEY if result.factor == QUERY else VALUE]
+    return node.args[QUERY if not spec.around(result).side else KEY if result.factor == QUERY else VALUE]
 
 
 class Layouts:

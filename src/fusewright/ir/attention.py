@@ -89,7 +89,8 @@ class Result(NamedTuple):
     "each"        the value itself, for all of the grid
     "row"         `finish`
 
-    Only "weighted" and "each" may be narrower than float32.
+    Only "weighted" and "each" may be narrower than float32. A kernel that keeps the keys may also weigh K itself, with
+    the value and the finish of its dK. That result is dQ, which has a row for each query, and which blocks share.
     """
 
     kind: Literal["weighted", "sum", "max", "each", "row"]
@@ -127,6 +128,14 @@ class AttentionSpec(NamedTuple):
     @property
     def streamed(self) -> Node:
         return (J, I)[self.side]
+
+    def is_shared(self, result: Result) -> bool:
+        """Whether the result is the dQ of a single-pass backward kernel."""
+        return self.side == 1 and result.kind == "weighted" and result.factor == KEY
+
+    def around(self, result: Result) -> AttentionSpec:
+        """The spec of a kernel whose blocks keep this result's rows."""
+        return self._replace(side=0, joined=False) if self.is_shared(result) else self
 
     def mapped(self, rule: Callable[[Node], Node]) -> AttentionSpec:
         """The spec with each scalar rewritten bottom-up by `rule`."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 from fusewright.fusion.layouts import in_order
 from fusewright.ir import attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.attention import (
+    KEY,
+    QUERY,
     ROW_MAX,
     ROW_SUM,
     Attention,
@@ -24,6 +26,7 @@ from fusewright.ir.attention import (
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import Graph, cost, toposort, viewed
 from fusewright.ir.guards import Guards
+from fusewright.ir.index import Index
 from fusewright.ir.nodes import Anchor, Check, InOrder, Input, Node
 from fusewright.ir.target import Target
 from fusewright.ops import casts, quick, reductions, views
@@ -44,6 +47,10 @@ _CHEAP_LOAD = 24
 _UNEVEN_TILES, _MOST_SPLITS = 4, 64
 #: With fewer heads of keys in the whole batch, their gradients would not keep the SMs busy.
 _ENOUGH_HEADS = 8
+#: The keys of a tile in the backward pass, and the largest head whose dK, dV and dQ fit the registers together.
+_TILE_KEYS, _MOST_IN_SINGLE_PASS = 128, 128
+#: With this many queries for each key, a kernel for dQ has far more tiles than one for dK and dV.
+_TALL = 4
 
 
 def _prepared_operand(operand: Node, rewriter: Rewriter) -> Node:
@@ -114,10 +121,30 @@ def _with_split_kv(spec: AttentionSpec, kernel: Callable[[AttentionSpec], list[A
     return finished(spec, result, whole, {ROW_MAX: row_max, ROW_SUM: reductions.sum(row_sums * shares, 0)})
 
 
+def _has_few_tiles(spec: AttentionSpec, heads: Index, guards: Guards, target: Target) -> bool:
+    """Whether the tiles of keys, for this many heads in each sequence, would leave many SMs idle.
+
+    Under a mask, the longest tile may take twice the mean. Lengths that vary are not asked, so that they share kernels.
+    """
+    batch, _, queries, keys = spec.grid
+    enough = target.sm_count * (3 if any((spec.mask, *spec.window)) else 1) // 2
+    return not guards.has_changed(queries, keys) and guards.prefers(batch * heads * keys, enough * _TILE_KEYS - 1)
+
+
+def _splits_heads(spec: AttentionSpec, guards: Guards, target: Target) -> bool:
+    if not (spec.side and spec.joined and spec.group > 1):
+        return False
+    has_few_heads = guards.at_most(spec.grid[0] * spec.grid[1], (_ENOUGH_HEADS - 1) * spec.group)
+    return has_few_heads or _has_few_tiles(spec, spec.grid[1] // spec.group, guards, target)
+
+
 def _by_heads(spec: AttentionSpec, operands: Sequence[Array], number: int) -> Array:
     """Computes dK or dV for each query head, and then sums over each group of heads."""
-    wide = tuple(result._replace(dtype=dt.float32) for result in spec.results)
+    is_summed = [result.kind != "each" and not spec.is_shared(result) for result in spec.results]
+    wide = tuple(x._replace(dtype=dt.float32) if does else x for x, does in zip(spec.results, is_summed, strict=True))
     each = attention_results(spec._replace(results=wide, joined=False), operands)[number]
+    if not is_summed[number]:
+        return each
     groups = views.reshaped(each, (each.extents[0], each.extents[1] // spec.group, spec.group, *each.extents[2:]))
     return casts.convert(reductions.sum(groups, 2), spec.results[number].dtype)
 
@@ -148,8 +175,7 @@ def _prepared(recomputed: Container[Node], node: Attention, rewriter: Rewriter) 
         spec = spec._replace(joined=True, split_kv=decode.split_of(spec, node.args, guards, target).kernel)
     elif spec.logit and _is_decoding(spec, guards):
         spec = spec._replace(joined=True, split_kv=_splits(spec, guards, target) if may_split else 1)
-    may_split_heads = may_split and spec.side and spec.joined and spec.group > 1
-    if may_split_heads and guards.at_most(spec.grid[0] * spec.grid[1], (_ENOUGH_HEADS - 1) * spec.group):
+    if may_split and _splits_heads(spec, guards, target):
         return _by_heads(spec, operands, node.result)
     # On the CPU, a failed check must raise before any input is written. Only a node can be ordered like that.
     checks = _sequence_checks(spec) if rewriter.graph.writes and not target.is_gpu else []
@@ -160,10 +186,64 @@ def _prepared(recomputed: Container[Node], node: Attention, rewriter: Rewriter) 
     return _with_split_kv(spec, kernel, spec.results[node.result]) if spec.split_kv > 1 else kernel(spec)[node.result]
 
 
-def prepare_attention(graph: Graph, context: Context) -> Graph:
-    found = [node for node in toposort(graph.results) if isinstance(node, Attention)]
-    if not found:
+def _suits_single_pass(of_keys: Attention, guards: Guards, target: Target) -> bool:
+    """Where few tiles of keys each see many queries, a kernel of its own for dQ uses more of the GPU."""
+    spec = attention.opened(of_keys, guards.resolve)
+    if of_keys.args[0].dtype.bits != 16 or any((*spec.lengths, *spec.starts, *spec.pages)):
+        return False
+    fits = all(guards.at_most(x.shape[3], _MOST_IN_SINGLE_PASS) for x in of_keys.args[:3])
+    _, heads, queries, keys = spec.grid
+    is_tall = not any(spec.window) and not guards.has_changed(queries, keys) and guards.prefers(keys * _TALL, queries)
+    return fits and not (is_tall and _has_few_tiles(spec, heads, guards, target))
+
+
+def _with_single_pass(graph: Graph, found: Sequence[Attention], context: Context) -> Graph:
+    """Moves dQ into the kernel of dK, which has the same dS, wherever that leaves dQ's own kernel nothing to do."""
+    guards, target = context.guards, context.target
+    if not (target.has_async_mma and target.has_tma) or context.choices.batch_invariant:
         return graph
+
+    def weighs(node: Attention, side: int, factor: int) -> bool:
+        result = node.spec.results[node.result]
+        return (node.spec.side, result.kind, result.factor) == (side, "weighted", factor)
+
+    def ds_of(node: Attention) -> Hashable:
+        spec = attention.opened(node, guards.resolve)
+        result = spec.results[node.result]
+        return node.args[:4], spec._replace(side=0, joined=False, results=()), result.value, result.finish
+
+    # A sum along a query's row needs the kernel that keeps the queries.
+    staying = {x.call for x in found if not weighs(x, 0, KEY) and x.spec.results[x.result].kind != "each"}
+    dks = {ds_of(x): x for x in found if weighs(x, 1, QUERY) and _suits_single_pass(x, guards, target)}
+    pairs: dict[Hashable, tuple[Attention, Attention]] = {}
+    for dq in (x for x in found if weighs(x, 0, KEY) and x.call not in staying):
+        if (dk := dks.pop(ds_of(dq), None)) and set(dk.args) == set(dq.args):
+            pairs[dq.call] = pairs[dk.call] = dq, dk
+
+    def merged(node: Attention, rewriter: Rewriter) -> Array | None:
+        original = rewriter.originals[node]
+        if not isinstance(original, Attention) or original.call not in pairs:
+            return None
+        rebuilt = dict(zip(original.args, node.args, strict=True))
+        halves = (x.with_args([rebuilt[arg] for arg in x.args]) for x in pairs[original.call])
+        of_queries, of_keys = (attention.opened(x, guards.resolve) for x in halves)
+        moved = [x for x in of_queries.results if x.kind in ("weighted", "each")]
+        spec = of_keys._replace(results=(*of_keys.results, *moved))
+        number = node.result if node.spec.side else len(of_keys.results) + moved.index(of_queries.results[node.result])
+        return attention_results(spec, list(map(Array, node.args[:4])))[number]
+
+    return Rewriter(graph, context).apply(Attention, merged) if pairs else graph
+
+
+def _attentions(graph: Graph) -> list[Attention]:
+    return [node for node in toposort(graph.results) if isinstance(node, Attention)]
+
+
+def prepare_attention(graph: Graph, context: Context) -> Graph:
+    if not (found := _attentions(graph)):
+        return graph
+    graph = _with_single_pass(graph, found, context)
+    found = _attentions(graph)
     calls = {node.call for node in found if _serves_another_pass(node)}
     recomputed = {node for node in found if node.call in calls}
     return Rewriter(graph, context).apply(Attention, functools.partial(_prepared, recomputed))

@@ -43,6 +43,11 @@ class Configured(abc.ABC):
     def pattern(self) -> str:
         """How a plan's text describes the kernel."""
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether a batch-invariant plan may have it: it was not chosen by the batch in a way that changes bits."""
+        return True
+
     @abc.abstractmethod
     def build(self, name: str) -> KernelCode: ...
 

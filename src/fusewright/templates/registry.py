@@ -39,5 +39,6 @@ def configured(fusion: Fusion, guards: Guards, target: Target, choices: Choices)
         if template.matches(fusion):
             module = importlib.import_module(f"{__package__}.{template.name}.{'gpu' if target.is_gpu else 'cpu'}")
             found: Sequence[Configured] = module.configurations(template.problem(fusion, guards.trial()), target)
+            found = [one for one in found if one.is_batch_invariant or not choices.batch_invariant]
             return found[choices.tile % len(found)]
     return None

@@ -49,6 +49,7 @@ def written_out(
 ) -> Array:
     """The result of this number. `rounded` rounds the weights to the operands' dtype before their matmul."""
     result, operands = spec.results[number], [_operand(spec, *item) for item in enumerate(args[: operand_count(spec)])]
+    spec = spec.around(result)
     givens = {name: place(spec.grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
     givens[SCORE] = linalg.matmul(operands[0], operands[KEY].mT, dtype=dt.float32)
     if len(operands) > COTANGENT:

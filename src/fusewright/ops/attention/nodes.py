@@ -93,7 +93,7 @@ def attention_results(spec: AttentionSpec, operands: Sequence[Array], kind: type
             return tuple(map(guards().resolve, spec.grid))
         splits = (spec.split_kv,) if spec.split_kv > 1 else ()
         columns = operands[result.factor].extents[3:] if result.kind == "weighted" else ()
-        return (*splits, *rows, *columns)
+        return (*splits, *rows_shape(spec.around(result)), *columns)
 
     if 0 in spec.grid:
         nothing = {ROW_MAX: asarray(-math.inf), ROW_SUM: asarray(0.0)}

@@ -217,6 +217,13 @@ class AttentionCall:
 
         return total([self.score.node]), {read: total(own) for read, own in forms.items()}
 
+    def _centred(self, units: Units, mean: Array) -> Array:
+        """dP after dropout, minus D. Selecting last lets one fma scale and subtract."""
+        scale = _times(1, self.dropout_scale, units.cotangent, units.v)
+        if self.dropout_mask is None or self.dropout_mask.dtype is not dt.bool_:
+            return self._dropped(_times(Array(DP), scale)) - mean
+        return where(self.dropout_mask, fma(Array(DP), scale, -mean), -mean)
+
     def backward(
         self, out: Array, row_max: Array | None, log_sum: Array, g: Array, of_lse: Array | None, dtype: DType
     ) -> Backward:
@@ -228,7 +235,7 @@ class AttentionCall:
         mean, log_sum = rough if of_lse is None else rough - of_lse, casts.convert(log_sum, dt.float32)
         weight = self._weight(row_max, log_sum)
         dp = self._dropped(_times(Array(DP), _times(1, self.dropout_scale, units.cotangent, units.v)))
-        of_score, of_elements = self.score_gradients(weight * (dp - self._of_row(mean)))
+        of_score, of_elements = self.score_gradients(weight * self._centred(units, self._of_row(mean)))
         max_ds = Result("max", dt.float32, where(Array(KEPT), abs(of_score), 0).node)
         of_score, scale = (units.ds[0](of_score), units.ds[1]) if units.ds else (of_score, self.scale)
         value, dropout_scale = self._value_weight(weight)

@@ -38,6 +38,12 @@ class BlockTable(NamedTuple):
     block_size: Sequence[int]  # in queries, and in keys
 
 
+class BlockFlags(NamedTuple):
+    """What `flags_table` gave for the `mask_mod`, so that the calls that share a mask need not each compute it."""
+
+    table: Array
+
+
 #: The codes in a `BlockTable`.
 EMPTY_BLOCK, PARTIAL_BLOCK, FULL_BLOCK = range(3)
 
@@ -103,10 +109,8 @@ def logit_of(score: Array, spec: AttentionSpec, options: Options) -> Array:
     return casts.convert(score, dt.float32)
 
 
-def _block_flags(spec: AttentionSpec, mask: Array) -> Array:
+def flags_table(spec: AttentionSpec, mask: Array) -> Array:
     """The block mask of a mask function. It is computed once for all the heads and sequences that share it."""
-    if any(spec.starts) or 0 in spec.grid:
-        return casts.convert(ANY_KEPT | PARTIAL, dt.int32)
     givens = {B: place(spec.grid[0], 0, 6), H: place(spec.grid[1], 1, 6)}
     for axis, name in ((2, I), (3, J)):
         extent = guards().resolve(spec.grid[axis])
@@ -116,7 +120,13 @@ def _block_flags(spec: AttentionSpec, mask: Array) -> Array:
     lenient = with_lenient_checks(spec._replace(mask=mask.node)).mask or mask.node
     codes = where(on_grid(lenient, givens), casts.convert(ANY_KEPT, dt.int32), PARTIAL)
     codes = views.reshaped(codes, (1,) * (6 - codes.ndim) + codes.extents)
-    table = reductions.reduced(codes, PRIMITIVES["bitwise_or"], constant(0, dt.int32), (4, 5))
+    return reductions.reduced(codes, PRIMITIVES["bitwise_or"], constant(0, dt.int32), (4, 5))
+
+
+def _block_flags(spec: AttentionSpec, mask: Array) -> Array:
+    if any(spec.starts) or 0 in spec.grid:
+        return casts.convert(ANY_KEPT | PARTIAL, dt.int32)
+    table = flags_table(spec, mask)
     current().residuals.append(table.node)
     return element(table, Array(B), Array(H), *(Array(name) >> MASK_BLOCK.bit_length() - 1 for name in (I, J)))
 
@@ -175,6 +185,9 @@ def with_mask(spec: AttentionSpec, options: Options) -> AttentionSpec:
             raise DTypeError(f"mask_mod must return a bool, got {mask.dtype}. To add to a score, use score_mod.")
     if isinstance(options.block_mask, BlockTable):
         mask, flags = _with_block_table(spec, options.block_mask, mask)
+        return spec._replace(mask=mask.node, block_mask=flags.node)
+    if isinstance(options.block_mask, BlockFlags):
+        flags = _block_code(spec, BlockTable(options.block_mask.table, (MASK_BLOCK, MASK_BLOCK)))
         return spec._replace(mask=mask.node, block_mask=flags.node)
     if not _keeps_all(mask):
         flags = _block_flags(spec, mask)

@@ -6,16 +6,23 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusewright.ir import index as ix
 from fusewright.ir.attention import DP, SCORE, WEIGHT, Element
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import cost
 from fusewright.ir.target import LINE_BYTES, Target
-from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_WARPS
+from fusewright.kernel.ir import reads_in
+from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS
 from fusewright.templates.attention.problem import Problem
+from fusewright.templates.scalars import values_of
 
 #: The registers of one thread from each of two consumer warpgroups and the producer's. With fewer warps, every thread
 #: has the most that there can be.
 _ALL_REGISTERS, _LEAST_FOR_PRODUCER, _MOST_REGISTERS = 504, 40, 255
+#: A producer thread's registers in the single-pass backward kernel, and both kinds' with 12 or 16 consumer warps.
+_FOR_SINGLE_PASS, _TALL_BUDGETS = 56, {12: (160, 32), 16: (112, 32)}
+#: In that kernel, the stages of the streamed operands, of the stationary ones and of dQ, from the best.
+_SINGLE_PASS_DEPTHS = ((3, 2, 2), (2, 2, 2), (2, 1, 2), (2, 1, 1))
 _MOST_STAGES, _STEPS = 4, (128, 64, 32, 16)
 #: With more instructions for a score, the consumers have no registers to spare.
 _HEAVY = 24
@@ -27,13 +34,16 @@ _MOST_UNROLLED, _MOST_PATHS = 400, 2**20
 _SPARE = 28
 #: The shared memory for the tiles' and the steps' descriptions, and the mbarriers.
 _SMALL_BYTES = 512
+#: What precedes a swizzled tile is padded to this size.
+_SWIZZLE_BYTES = 1024
 
 
 class TileConfig(NamedTuple):
     """Each of the consumer `warps` has 16 rows, and a step takes `step` of the streamed positions.
 
-    If it `overlaps`, a step's P V runs during the next step's softmax. With `ping_pong`, the two warpgroups issue
-    their MMAs in turn.
+    If it `overlaps`, a step's P V runs during the next step's softmax. With `ping_pong`, the warpgroups issue
+    their MMAs in turn. A single-pass backward kernel has `dq_stages`, each with a warp that empties it. With
+    `has_lone_stage`, the streamed operand of dP has one stage beside the other's two.
     """
 
     warps: int
@@ -42,10 +52,23 @@ class TileConfig(NamedTuple):
     stages: int = 1
     stationary_stages: int = 1
     ping_pong: bool = False
+    dq_stages: int = 0
+    has_lone_stage: bool = False
 
     @property
     def rows(self) -> int:
         return WARP_ROWS * self.warps
+
+    def stages_of(self, slot: int) -> int:
+        return self.stationary_stages if slot < 2 else 1 if slot == 3 and self.has_lone_stage else self.stages
+
+
+#: The relative time for a score in the forward pass with heads of 64, as measured on an H200.
+_TIMES = {
+    TileConfig(8, 128, True): 1.0,
+    TileConfig(12, 128, True, ping_pong=True): 0.86,
+    TileConfig(16, 80, False, ping_pong=True): 0.9,
+}
 
 
 def uses_async_mma(problem: Problem, target: Target) -> bool:
@@ -57,23 +80,44 @@ def padded_size(problem: Problem, slot: int) -> int:
     return -(-problem.head_size(slot) // 16) * 16
 
 
+def dq_columns(problem: Problem, step: int) -> int:
+    """The width of a warpgroup's share of a step's dQ. Two of them split 128 queries by rows, and 64 by columns."""
+    size = padded_size(problem, 0)
+    return size if step > WARPGROUP_ROWS else 32 if size <= 64 else 64
+
+
 def _shared_bytes(problem: Problem, tile: TileConfig, staged: Sequence[DType]) -> int:
     total = _SMALL_BYTES
+    if tile.dq_stages:
+        total += _SWIZZLE_BYTES + tile.rows * (
+            tile.step * problem.dtype.itemsize + tile.dq_stages * dq_columns(problem, tile.step) * 4
+        )
     for slot in problem.operands:
-        lines = tile.stationary_stages * tile.rows if slot < 2 else tile.stages * tile.step
+        lines = tile.stages_of(slot) * (tile.rows if slot < 2 else tile.step)
         total += lines * -(-padded_size(problem, slot) * problem.dtype.itemsize // LINE_BYTES) * LINE_BYTES
     queries, keys = (tile.step, tile.rows) if problem.spec.side else (tile.rows, tile.step)
-    total += tile.stages * sum(queries * max(keys * dtype.itemsize, LINE_BYTES) for dtype in staged)
+    total += tile.stages * sum(queries * -(-keys * dtype.itemsize // LINE_BYTES) * LINE_BYTES for dtype in staged)
     return total + tile.stages * tile.step * sum(node.dtype.itemsize for node in problem.hoisted["column"])
+
+
+def _has_small_heads(problem: Problem) -> bool:
+    return max(map(problem.head_size, (0, 1))) <= 64
+
+
+def _is_heavy(problem: Problem) -> bool:
+    return sum(map(cost, problem.inner)) > _HEAVY
 
 
 def register_budgets(problem: Problem, tile: TileConfig) -> tuple[int, int] | None:
     """The registers of a consumer thread and of a producer thread. Lengths and masks give the producer more to do."""
     spec, inner = problem.spec, problem.inner
-    is_heavy = sum(map(cost, inner)) > _HEAVY or any(isinstance(node, Element) for node in inner)
+    if tile.warps in _TALL_BUDGETS:
+        return _TALL_BUDGETS[tile.warps]
+    is_heavy = _is_heavy(problem) or any(isinstance(node, Element) for node in inner)
     is_trimmed = any(spec.lengths) or spec.pages
     more_registers = 32 if is_trimmed and spec.logit else 16 if is_trimmed or spec.mask else 0
     producer = _LEAST_FOR_PRODUCER + (0 if is_heavy else more_registers)
+    producer = _FOR_SINGLE_PASS if tile.dq_stages else producer
     return ((_ALL_REGISTERS - producer) // 2, producer) if tile.warps > WARPGROUP_WARPS else None
 
 
@@ -100,11 +144,58 @@ def _deepened(problem: Problem, tile: TileConfig, staged: Sequence[DType], targe
     """A second stage of the streamed operands comes first, then one of the stationary ones, and then more streamed."""
     depths = [(1, 1), (2, 1), *((stages, 2) for stages in range(2, _MOST_STAGES + 1))]
     deeper = (tile._replace(stages=stages, stationary_stages=stationary) for stages, stationary in reversed(depths))
-    return next((x for x in deeper if _shared_bytes(problem, x, staged) <= target.shared_bytes), None)
+    found = next((x for x in deeper if _shared_bytes(problem, x, staged) <= target.shared_bytes), None)
+    # With the widest heads, this is better than half the step, at which MMAs wait for shared memory.
+    lone = tile._replace(stages=2, has_lone_stage=True)
+    is_read_once = 1 in problem.operands and 3 not in problem.weighted and not tile.overlaps
+    is_by_tma = uses_async_mma(problem, target) and not any((*problem.spec.lengths, *problem.spec.pages))
+    if found and found.stages == 1 and tile.step == WARPGROUP_ROWS and is_read_once and is_by_tma:
+        return lone if _shared_bytes(problem, lone, staged) <= target.shared_bytes else found
+    return found
+
+
+def _single_pass(problem: Problem, staged: Sequence[DType], target: Target) -> list[TileConfig]:
+    """A step of 128 needs the registers that wider heads or more arithmetic would take."""
+    is_small = _has_small_heads(problem) and not _is_heavy(problem)
+    found = []
+    for step in (128, 64) if is_small else (64,):
+        tiles = (TileConfig(8, step, False, a, b, dq_stages=c) for a, b, c in _SINGLE_PASS_DEPTHS)
+        found += [tile for tile in tiles if _shared_bytes(problem, tile, staged) <= target.shared_bytes][:1]
+    return sorted(found, key=lambda tile: not _fits_registers(problem, tile, len(staged), target) and tile.step)
+
+
+def _tall_tile(problem: Problem, target: Target) -> TileConfig | None:
+    """A plain softmax over small heads is bound by latency, which more warpgroups hide, but they pad more.
+
+    Sizes that vary keep the usual tile, so that they share a kernel.
+    """
+    spec, guards = problem.spec, problem.guards
+    is_plain = spec.logit is SCORE and not any((spec.mask, *spec.window, *spec.lengths, *spec.pages))
+    has_loads = any(isinstance(node, Element) for node in problem.inner)
+    has_loads = has_loads or any(reads_in(values_of(outputs)) for outputs in problem.outputs)
+    is_light = not _is_heavy(problem) and not has_loads
+    if (
+        not (is_plain and is_light and _has_small_heads(problem))
+        or problem.is_decoding
+        or guards.has_changed(*spec.grid)
+    ):
+        return None
+    batch, heads, queries, keys = map(guards.value, spec.grid)
+
+    def time(tile: TileConfig) -> float:
+        waves = -(-batch * heads * -(-queries // tile.rows) // target.sm_count)
+        return waves * tile.rows * -(-keys // tile.step) * tile.step * _TIMES[tile]
+
+    best = min(_TIMES, key=time)
+    if best.warps == 8 or not guards.prefers(target.sm_count * best.rows, ix.product(spec.grid[:3])):
+        return None
+    return _deepened(problem, best, (), target)
 
 
 def ranked(problem: Problem, staged: Sequence[DType], target: Target) -> list[TileConfig]:
     """`staged` are the dtypes of the arrays, such as a bias, that come through shared memory with each step."""
+    if problem.shared is not None:
+        return _single_pass(problem, staged, target)
     is_async = uses_async_mma(problem, target)
     warps = (8, 4) if target.has_async_mma and not problem.is_decoding else (4,)
     overlaps = (True, False) if is_async and problem.weighted else (False,)
@@ -119,4 +210,6 @@ def ranked(problem: Problem, staged: Sequence[DType], target: Target) -> list[Ti
     # With no more to do than a plain softmax, the warpgroups fall into step by themselves.
     is_light = problem.spec.logit is SCORE and not problem.spec.mask
     may_ping_pong = is_async and not is_light
-    return [x._replace(ping_pong=may_ping_pong and x.warps > WARPGROUP_WARPS) for x in sorted(found, key=rank)]
+    found = [x._replace(ping_pong=may_ping_pong and x.warps > WARPGROUP_WARPS) for x in sorted(found, key=rank)]
+    tall = _tall_tile(problem, target) if is_async else None
+    return [tall, *found] if tall else found

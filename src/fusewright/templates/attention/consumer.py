@@ -15,6 +15,7 @@ from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.kernel import intrinsics, mma
+from fusewright.kernel.layout import Layout
 from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, equal, less, negated, where
 from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_WARPS, MmaAtom, MmaRequest, SharedOperand
 from fusewright.kernel.pipeline import Cursor
@@ -23,6 +24,7 @@ from fusewright.templates.attention.config import padded_size
 from fusewright.templates.attention.pipelines import DESCRIPTIONS, ENDS_ALL, ENDS_TILE, HEAD, IS_PARTIAL, Pipelines
 from fusewright.templates.attention.rows import ResultWriter, RowState
 from fusewright.templates.attention.scheduler import Tile, TileScheduler
+from fusewright.templates.attention.score_results import ScoreWriter
 from fusewright.templates.attention.scores import MINUS_INFINITY, Coordinates
 
 
@@ -37,7 +39,10 @@ class _Score(NamedTuple):
 
 
 class Consumer:
-    def __init__(self, scheduler: TileScheduler, pipelines: Pipelines, warp: Index) -> None:
+    def __init__(
+        self, scheduler: TileScheduler, pipelines: Pipelines, warp: Index, shared: Layout | None = None
+    ) -> None:
+        """`shared` is the layout of a step's dQ, in a single-pass backward kernel."""
         kb, problem, config = scheduler.kb, scheduler.problem, pipelines.config
         self.kb, self.problem, self.config, self.maths = kb, problem, config, scheduler.maths
         self.scheduler, self.pipelines, self.warp = scheduler, pipelines, warp
@@ -52,7 +57,8 @@ class Consumer:
         head_sizes = {slot: padded_size(problem, slot) for slot in sorted(problem.weighted)}
         self.atoms = {slot: self._atom(size, is_chained=True) for slot, size in head_sizes.items()}
         layouts = {slot: mma.accumulator_layout(self.atoms[slot], 1, size) for slot, size in head_sizes.items()}
-        self.writer, rows = ResultWriter(scheduler, layouts), self.layout.count("row")
+        self.writer, rows = ResultWriter(scheduler, layouts | ({0: shared} if shared else {})), self.layout.count("row")
+        self.score_writer = ScoreWriter(self.maths, self.layout)
         self.sums = {slot: kb.registers("sums", dt.float32, 1, layout.size) for slot, layout in layouts.items()}
         self.weights = {slot: kb.fragment("weights", problem.dtype, self.layout.size) for slot in layouts}
         for registers in (*self.sums.values(), *map(kb.words, self.weights.values())):
@@ -80,8 +86,8 @@ class Consumer:
     def run(self) -> None:
         """With `overlaps`, a step's P V runs during the next step's softmax, even if that is another tile's."""
         kb, config, overlaps, has_softmax = self.kb, self.config, self.config.overlaps, bool(self.problem.spec.logit)
-        group = self.warp // WARPGROUP_WARPS
-        with kb.when(all_of(config.ping_pong, equal(group, 1))):
+        group, groups = self.warp // WARPGROUP_WARPS, max(config.warps // WARPGROUP_WARPS, 1)
+        with kb.when(all_of(config.ping_pong, equal(group, groups - 1))):
             self._ping_pong(intrinsics.NAMED_BARRIER_ARRIVE, 0)
         is_first, was_first = kb.variable("begins_tile", 1), kb.variable("began_tile", 1)  # this step, and the last
         begins, continued = less(0, is_first), equal(was_first, 0)
@@ -91,14 +97,14 @@ class Consumer:
             self._multiply_scores()
             if overlaps:  # the very first step has no weights yet, and its sums are dropped
                 self._multiply_weights(self.behind, continued, waits=not self.fences)
-            self._ping_pong(intrinsics.NAMED_BARRIER_ARRIVE, 1 - group)
+            self._ping_pong(intrinsics.NAMED_BARRIER_ARRIVE, (group + 1) % groups)
             self._read_step()
             with kb.when(begins):
                 self._begin_tile()
             self._wait_for_scores()
             if has_softmax:
                 self._softmax()
-            values = self._weight_values()
+            values = self._weight_values(self.maths.value_roots)
             if has_softmax and self.pipelines.has_step_data and self._weights_use_step_data:
                 self._release(2, self.cursor)
             if overlaps:
@@ -127,12 +133,14 @@ class Consumer:
 
     def _ping_pong(self, intrinsic: intrinsics.Intrinsic, group: Index) -> None:
         if self.config.ping_pong:
-            self.kb.call(intrinsic, self.config.warps * self.kb.target.warp_size, group + 1)
+            self.kb.call(intrinsic, 2 * WARPGROUP_WARPS * self.kb.target.warp_size, group + 1)
 
     def _release(self, slot: int, cursor: Cursor) -> None:
         pipelines = self.pipelines
         pipeline = pipelines.streamed[slot] if slot else pipelines.stationary
-        pipeline.release(cursor.stage, pipelines.threads_read(slot), pipelines.threads_read_tma(slot))
+        pipeline.release(
+            pipelines.at(slot, cursor).stage, pipelines.threads_read(slot), pipelines.threads_read_tma(slot)
+        )
 
     def _wait_for_v(self, cursor: Cursor) -> None:
         self.pipelines.streamed[3].wait(cursor)
@@ -143,7 +151,7 @@ class Consumer:
         kb, pipelines = self.kb, self.pipelines
         with kb.when(begins):
             pipelines.stationary.wait(self.stationary)
-        for slot in self.problem.score_matmuls:
+        for slot in (0,) if self.config.has_lone_stage else self.problem.score_matmuls:
             pipelines.streamed[2 + slot].wait(self.cursor)
         if self.waits_for_v and self.fences and self.config.overlaps:  # one fence serves this K and the last V
             self._wait_for_v(self.behind)
@@ -152,13 +160,24 @@ class Consumer:
                 kb.call(intrinsics.PROXY_FENCE)
 
     def _multiply_scores(self) -> None:
+        """S and dP are one group, unless dP must wait for its lone stage."""
+        slots = self.problem.score_matmuls
+        if not self.config.has_lone_stage:
+            self._multiply_for_scores(slots)
+            return
+        self._multiply_for_scores(slots[:1])
+        self.pipelines.streamed[3].wait(self.pipelines.at(3, self.cursor))
+        self._multiply_for_scores(slots[1:])
+
+    def _multiply_for_scores(self, slots: range) -> None:
         kb, matrices, top = self.kb, self.pipelines.matrices, mma.first_row(self.score_atom, self.warp)
         unrolled_by = 16 if self.is_async else 4 if self.problem.dtype.bits == 16 else 1
         with kb.mma_group(self.is_async):
-            for slot, scores in enumerate(self.scores):
+            for slot in slots:
                 a = SharedOperand(matrices[slot], self.stationary.stage, position=lambda row: top + row)
-                b, depth = SharedOperand(matrices[2 + slot], self.cursor.stage), padded_size(self.problem, slot)
-                mma.multiply_tiles(kb, self.score_atom, scores, a, b, depth, FALSE, unrolled_by)
+                b = SharedOperand(matrices[2 + slot], self.pipelines.at(2 + slot, self.cursor).stage)
+                depth = padded_size(self.problem, slot)
+                mma.multiply_tiles(kb, self.score_atom, self.scores[slot], a, b, depth, FALSE, unrolled_by)
 
     def _wait_for_scores(self) -> None:
         kb = self.kb
@@ -222,13 +241,21 @@ class Consumer:
     def _finish(self, count: Index, state: RowState) -> None:
         self.writer.write(self._described(count), self.first_row, state, self.sums)
 
+    @property
+    def _chained_head(self) -> Index:
+        return self.flags // HEAD if self.problem.chained_heads > 1 else 0
+
+    def _place(self, row: Index, column: Index) -> Coordinates:
+        """The coordinates of one of the warp's scores."""
+        streamed = self.step * self.config.step + column
+        return self.scheduler.coordinates(self.tile, self.warp * WARP_ROWS + row, self._chained_head, streamed)
+
     def _each_score(self, roots: Sequence[Node], tests: bool) -> Iterator[_Score]:
         """Loops over the thread's scores, with what the roots need of each. With `tests`, that includes KEPT."""
         kb, layout, maths, pipelines, stage = self.kb, self.layout, self.maths, self.pipelines, self.cursor.stage
         mask = self.problem.spec.mask
         used = maths.uses([*roots, mask] if tests and mask else roots)
         run, origin = layout.run("column"), layout.origin("column", kb.lane)
-        head = self.flags // HEAD if self.problem.chained_heads > 1 else 0
         columns = dict(zip(maths.hoisted("column", self.problem.hoisted["column"]), pipelines.columns, strict=True))
 
         def loaded(source: Node) -> Buffer:
@@ -247,7 +274,7 @@ class Consumer:
                 staged = {read: loaded(x.at(stage, query, key)) for read, x in pipelines.staged.items() if read in used}
                 for in_run in kb.unroll("in_run", run):
                     register, first = layout.register(i, number * run + in_run), self.step * self.config.step + origin
-                    place = self.scheduler.coordinates(self.tile, row, head, first + offset + in_run)
+                    place = self.scheduler.coordinates(self.tile, row, self._chained_head, first + offset + in_run)
                     known: dict[Node, Node] = {node: x[in_run] for node, x in (by_column | staged).items()}
                     known |= maths.hoisted("tile", [x[0] for x in self.per_tile])
                     known |= maths.hoisted("row", [x[i] for x in self.per_row])
@@ -282,13 +309,17 @@ class Consumer:
             self._release(2, self.cursor)
         self.state.online_softmax(scores, self.scale, self.rescales, self.problem.dtype is dt.float32)
 
-    def _weight_values(self) -> dict[int, Buffer]:
-        """Each score's weight in each matmul, as float32."""
-        kb, roots = self.kb, self.maths.value_roots
+    def _weight_values(self, roots: Sequence[Node]) -> dict[int, Buffer]:
+        """Each score's weight in each matmul, as float32. `roots` are the results' values."""
+        kb = self.kb
         values = {slot: kb.registers("unrounded", dt.float32, self.layout.size) for slot in self.sums}
+        held = {which: kb.registers("each", dt.float32, self.layout.size) for which in self.score_writer.outputs}
         for score in self._each_score(roots, KEPT in self.maths.uses(roots)):
-            for slot, weight in self.maths.weights(score.at, score.known, self.state.reductions(score.i)).items():
+            own, reductions = {which: x[score.register] for which, x in held.items()}, self.state.reductions(score.i)
+            for slot, weight in self.maths.weights(score.at, score.known, reductions, roots, own).items():
                 kb.store(values[slot][score.register], weight)
+        for which, registers in held.items():
+            self.score_writer.write(which, registers, self._place)
         return values
 
     def _in_operand(self, slot: int, i: Index, j: Index) -> Index:

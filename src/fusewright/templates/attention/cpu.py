@@ -26,7 +26,8 @@ from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal,
 from fusewright.ops import casts
 from fusewright.ops.pointwise import mapped
 from fusewright.templates import microkernel as micro
-from fusewright.templates.attention.problem import AXES, Problem, operand_element
+from fusewright.templates.attention.outputs import AXES
+from fusewright.templates.attention.problem import Problem, operand_element
 from fusewright.templates.attention.scheduler import Span, TileScheduler, has_bit
 from fusewright.templates.attention.scores import MINUS_INFINITY, ZERO, Coordinates, ScoreMaths, finite_max, scaled_exp2
 from fusewright.templates.epilogue import store_element

@@ -16,7 +16,7 @@ from fusewright.kernel.logic import at_most, equal
 from fusewright.kernel.mma import WARPGROUP_WARPS
 from fusewright.kernel.pipeline import warp_roles
 from fusewright.kernel.tma import StridedArray
-from fusewright.templates.attention import config
+from fusewright.templates.attention import config, single_pass
 from fusewright.templates.attention.config import TileConfig
 from fusewright.templates.attention.consumer import Consumer
 from fusewright.templates.attention.operands import operand_array, staged_arrays
@@ -38,7 +38,12 @@ class GpuAttention(Configured):
     @property
     def pattern(self) -> str:
         split = f" split-KV {self.problem.spec.split_kv}" if self.problem.spec.split_kv > 1 else ""
-        return f"{self.tile.rows}x{self.tile.step}{split} attention"
+        kind = " single-pass" if self.tile.dq_stages else split
+        return f"{self.tile.rows}x{self.tile.step}{kind} attention"
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self.tile.warps <= 2 * WARPGROUP_WARPS
 
     def build(self, name: str) -> KernelCode:
         problem, spec, tile, target = self.problem, self.problem.spec, self.tile, self.target
@@ -47,8 +52,11 @@ class GpuAttention(Configured):
         warps = tile.warps + (WARPGROUP_WARPS if registers else 1)
         kb = Builder(target, problem.wide_index, target.warp_size * warps)
         scheduler = TileScheduler(ScoreMaths(kb, problem, config.is_outlined(problem)), tile.rows, tile.step)
-        pipelines = Pipelines(kb, problem, tile, self.staged)
         blocks = problem.guards.minimum(scheduler.count, target.sm_count)
+        if tile.dq_stages:
+            program = single_pass.program(scheduler, tile, self.arrays, self.staged, blocks)
+            return code_generator(target).generate(program, name)
+        pipelines = Pipelines(kb, problem, tile, self.staged)
         scratch = kb.scratch(dt.int64, 2)
         is_uneven = any((*spec.lengths, *spec.window, spec.mask)) and problem.skips and spec.split_kv == 1
         for consumes in warp_roles(kb, at_most(kb.warp, tile.warps - 1), registers):
@@ -57,7 +65,7 @@ class GpuAttention(Configured):
             else:
                 with kb.when(equal(kb.warp, tile.warps)):
                     producer = Producer(scheduler, pipelines, self.arrays)
-                    producer.run(blocks, scratch[0] if is_uneven else None)
+                    producer.run(kb.block, blocks, scratch[0] if is_uneven else None)
         # With an assertion anywhere in a kernel, each async MMA waits for the last. Only decoding can afford that.
         reports_later = pipelines.is_async and tile.warps > WARPGROUP_WARPS
         program = kb.program(blocks, failure_flag=scratch[1] if reports_later else None)

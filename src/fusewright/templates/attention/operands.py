@@ -13,7 +13,8 @@ from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read
 from fusewright.kernel.ir import reads_in
 from fusewright.kernel.tma import StridedArray, strided_array
-from fusewright.templates.attention.problem import AXES, COORDINATES, Problem, operand_element
+from fusewright.templates.attention.outputs import AXES
+from fusewright.templates.attention.problem import COORDINATES, Problem, operand_element
 from fusewright.templates.scalars import Scalars
 
 #: More arrays of scores would leave the operands too little shared memory.

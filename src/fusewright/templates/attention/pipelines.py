@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from fusewright.ir import dtypes as dt
 from fusewright.ir.nodes import Node
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.pipeline import Pipeline
+from fusewright.kernel.pipeline import Cursor, Pipeline
 from fusewright.kernel.tma import LEAST_BOX_LINES, StridedArray
 from fusewright.templates.attention.config import TileConfig, padded_size, uses_async_mma
 from fusewright.templates.attention.problem import Problem
@@ -32,7 +32,7 @@ class Pipelines:
         self.is_async, names = uses_async_mma(problem, kb.target), _SLOT_NAMES[problem.spec.side]
         self.matrices = {}
         for slot in problem.operands:
-            stages, size = config.stationary_stages if slot < 2 else config.stages, padded_size(problem, slot)
+            stages, size = config.stages_of(slot), padded_size(problem, slot)
             name = f"{names[slot]}_tiles"
             self.matrices[slot] = kb.shared_matrix(name, problem.dtype, stages, self.lines(slot), size)
         # A staged array has a line for each query.
@@ -47,7 +47,11 @@ class Pipelines:
             return Pipeline(kb, names[slot], stages, kb.target.warp_size, readers)
 
         self.stationary = pipeline(0, config.stationary_stages)
-        self.streamed = {slot: pipeline(slot, config.stages) for slot in problem.operands if slot >= 2}
+        self.streamed = {slot: pipeline(slot, config.stages_of(slot)) for slot in problem.operands if slot >= 2}
+
+    def at(self, slot: int, cursor: Cursor) -> Cursor:
+        """A slot's position. A lone stage makes a lap for each of the first streamed operand's two stages."""
+        return cursor._replace(stage=0, phase=cursor.stage) if slot == 3 and self.config.has_lone_stage else cursor
 
     def lines(self, slot: int) -> int:
         return self.config.rows if slot < 2 else self.config.step

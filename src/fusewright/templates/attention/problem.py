@@ -13,40 +13,45 @@ from dataclasses import dataclass
 from fusewright.ir import attention
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import COTANGENT, DP, KEY, PLACES, QUERY, SCORE, VALUE, Attention, AttentionSpec, Element
+from fusewright.ir.attention import (
+    COTANGENT,
+    DP,
+    KEPT,
+    KEY,
+    PLACES,
+    QUERY,
+    SCORE,
+    VALUE,
+    Attention,
+    AttentionSpec,
+    Element,
+    Result,
+)
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.errors import ScheduleError
 from fusewright.ir.graph import constant, cost, is_map, rewritten, toposort, with_replacements
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Check, Node
-from fusewright.ir.scalars import Accumulator, Variable
+from fusewright.ir.scalars import Variable
 from fusewright.kernel.ir import varying
 from fusewright.kernel.passes.roundings import fused_rounding
 from fusewright.ops.pointwise import mapped
 from fusewright.schedule import Fusion
 from fusewright.schedule.inline import Use
+from fusewright.templates.attention.outputs import AXES, outputs_of
 from fusewright.templates.interface import Work
 from fusewright.templates.scalars import (
     LONGEST,
     Output,
-    Placement,
     Scalars,
-    epilogue_placements,
-    require_safe_overwrites,
-    scalars_of,
 )
 
 #: For each stationary side, the operand in each slot: the stationary ones of S and of dP, then the streamed ones.
 _SLOTS = (QUERY, COTANGENT, KEY, VALUE), (KEY, VALUE, QUERY, COTANGENT)
-#: The variables of an operand's or a result's axes.
-AXES = ("batch", "head", "row", "column")
 #: The variable that stands for each of a score's coordinates in an address.
 COORDINATES = dict(zip(PLACES, "bhij", strict=True))
 #: A value that takes more instructions is worth hoisting, even if it reads no memory.
 _CHEAP = 12
-#: An epilogue is unrolled over a thread's registers, so it may have at most this many instructions for an element.
-_MOST_IN_EPILOGUE = 64
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,12 @@ class Problem:
     def weighted(self) -> dict[int, int]:
         """The results that are matmuls, such as P V, by the slot of their streamed operand."""
         slots, results = _SLOTS[self.spec.side], enumerate(self.spec.results)
-        return {slots.index(result.factor): at for at, result in results if result.kind == "weighted"}
+        return {slots.index(x.factor): at for at, x in results if x.kind == "weighted" and at != self.shared}
+
+    @functools.cached_property
+    def shared(self) -> int | None:
+        """In a single-pass backward kernel, the result that is dQ."""
+        return next((at for at, result in enumerate(self.spec.results) if self.spec.is_shared(result)), None)
 
     @property
     def reductions(self) -> list[int]:
@@ -211,6 +221,19 @@ def _without_repeated_axes(spec: AttentionSpec, scalars: Scalars) -> AttentionSp
     return spec.mapped(rule)
 
 
+def _without_needless_tests(spec: AttentionSpec) -> AttentionSpec:
+    """If nothing masks scores, a result for each score is stored only where that is kept."""
+    if any((spec.mask, *spec.window, *spec.lengths)):
+        return spec
+
+    def untested(result: Result) -> Result:
+        value = result.value
+        is_tested = result.kind == "each" and value and is_map(value, "where") and value.args[0] is KEPT
+        return result._replace(value=value.args[1]) if value and is_tested else result
+
+    return spec._replace(results=tuple(map(untested, spec.results)))
+
+
 def _with_fast_maths(spec: AttentionSpec) -> AttentionSpec:
     """What depends on a score is inside the composite op, so a division may multiply, and a product need not round."""
     moving = {SCORE, DP}
@@ -234,37 +257,10 @@ def results_in(fusion: Fusion) -> list[Attention]:
     return sorted(found, key=lambda node: node.result)
 
 
-def _origin(result: Attention) -> Placement:
-    has_splits = result.spec.split_kv > 1
-    return Placement(tuple(map(ix.variable, ("split", *AXES)[not has_splits :], result.shape)))
-
-
-def _outputs(fusion: Fusion, results: Sequence[Attention], guards: Guards) -> tuple[tuple[Output, ...], ...]:
-    """Raises ScheduleError, with the reason, unless each store is an epilogue of one result."""
-    first = results[0]
-    if any((x.args, x.spec) != (first.args, first.spec) for x in results):
-        raise ScheduleError("an attention's kernel computes no other attention.")
-    placements = epilogue_placements(fusion, {result: _origin(result) for result in results}, "attention")
-    scalars, found = Scalars(fusion.reads, fusion.writes, guards, results), [list[Output]() for _ in results]
-    for node, buffer in fusion.writes.items():
-        output = scalars.output(node, buffer, placements[node])
-        nodes = toposort(scalars_of([output]))
-        numbers = {x.number for x in nodes if isinstance(x, Accumulator)}
-        is_per_score = any(first.spec.results[results[number].result].kind == "each" for number in numbers)
-        if len(numbers) != 1 or output.partial or (is_per_score and node not in results):
-            raise ScheduleError("an attention's epilogue starts from one result that has a row for each query or key.")
-        found[numbers.pop()].append(output)
-    if any(sum(map(cost, toposort(scalars_of(outputs)))) > _MOST_IN_EPILOGUE for outputs in found):
-        raise ScheduleError("it has too much arithmetic for an attention's epilogue.")
-    operands = (fusion.reads[node] for node in toposort(first.args, fusion.reads) if node in fusion.reads)
-    require_safe_overwrites(operands, [output for outputs in found for output in outputs], "attention")
-    return tuple(map(tuple, found))
-
-
 def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     first, *_ = results = results_in(fusion)
-    outputs, spec = _outputs(fusion, results, guards), attention.opened(first, guards.resolve)
-    spec = spec._replace(results=tuple(spec.results[node.result] for node in results))
+    outputs, spec = outputs_of(fusion, results, guards), attention.opened(first, guards.resolve)
+    spec = _without_needless_tests(spec._replace(results=tuple(spec.results[node.result] for node in results)))
     spec = _with_fast_maths(_without_repeated_axes(spec, Scalars(fusion.reads, first.args, guards)))
     sizes = [ix.product(node.shape) for node in first.args]
     for buffer in (*fusion.reads.values(), *fusion.writes.values()):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import ANY_KEPT, PARTIAL
+from fusewright.ir.attention import ANY_KEPT, KEPT, PARTIAL
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
@@ -29,17 +29,19 @@ Rows = Callable[[Index], tuple[Coordinates, Node]]
 _LANES_A_LINE = LINE_BYTES // VECTOR_BYTES
 
 
-def _ballot(kb: Builder, test: Node) -> Node:
+def ballot(kb: Builder, test: Node) -> Node:
     return kb.apply(intrinsics.BALLOT, test, dtype=dt.unsigned(kb.target.warp_size))
 
 
-def _from_bit(kb: Builder, lanes: Node, lane: Index) -> Node:
+def from_bit(kb: Builder, lanes: Node, lane: Index) -> Node:
     """A ballot's bits from this lane's on."""
     return mapped("bitwise_right_shift", lanes, Cast((kb.scalar(lane),), (), lanes.dtype))
 
 
-class _Steps:
+class Steps:
     """Walks a tile's steps that the block mask does not rule out. Each lane looks up one step at a time."""
+
+    _BITS: tuple[int, ...] = (ANY_KEPT, PARTIAL)
 
     def __init__(self, scheduler: TileScheduler, tile: Tile, span: Span) -> None:
         kb = self.kb = scheduler.kb
@@ -48,7 +50,7 @@ class _Steps:
         self.step, self._base = kb.variable("step", span.begin - 1), kb.variable("looked_up", -self.lanes)
         self._found = kb.variable("has_step", 1)
         self.exists = less(0, self._found)
-        self._ballots = kb.registers("ballots", dt.unsigned(self.lanes), 2)
+        self._ballots = kb.registers("ballots", dt.unsigned(self.lanes), len(self._BITS))
         kb.fill(self._ballots, 0)
 
     def advance(self) -> None:
@@ -68,23 +70,34 @@ class _Steps:
                 return
             with kb.when(at_most(self.lanes, step - base)):
                 kb.assign(base, step)
-                bits = kb.registers("step_bits", dt.int32, 1)[0]
-                kb.store(bits, 0)
-                with kb.when(less(step + kb.lane, span.end)):
-                    kb.store(bits, self.scheduler.block_mask(self.tile, span, self.head, step + kb.lane))
-                for which, bit in enumerate((ANY_KEPT, PARTIAL)):
-                    kb.store(self._ballots[which], _ballot(kb, has_bit(bits, bit)))
-            coming = kb.value("coming", _from_bit(kb, self._ballots[0], step - base))
+                own = step + kb.lane
+                self._look_up(less(own, span.end), lambda: self.scheduler.block_mask(self.tile, span, self.head, own))
+            coming = kb.value("coming", from_bit(kb, self._ballots[0], step - base))
             kb.break_if(has_bit(coming, 1))
             with kb.when(mapped("equal", coming, constant(0, coming.dtype))):
                 kb.assign(step, base + self.lanes - 1)
 
+    def _look_up(self, exists: Node, flags: Callable[[], Node]) -> None:
+        """Gathers the flags of each lane's step."""
+        kb = self.kb
+        bits = kb.registers("step_bits", dt.int32, 1)[0]
+        kb.store(bits, 0)
+        with kb.when(exists):
+            kb.store(bits, flags())
+        for which, bit in enumerate(self._BITS):
+            kb.store(self._ballots[which], ballot(kb, has_bit(bits, bit)))
+
+    @property
+    def is_empty(self) -> Node:
+        """Whether the step is taken although all of it is masked. The consumers then get one beyond the length."""
+        return FALSE
+
     @property
     def is_partial(self) -> Node:
         scheduler = self.scheduler
-        masked = FALSE if scheduler.problem.skips else TRUE
+        masked = TRUE if scheduler.spec.mask else FALSE
         if scheduler.has_block_mask:
-            masked = has_bit(_from_bit(self.kb, self._ballots[1], self.step - self._base), 1)
+            masked = has_bit(from_bit(self.kb, self._ballots[1], self.step - self._base), 1)
         return any_of(negated(self.exists), masked, scheduler.is_cut(self.tile, self.span, self.step))
 
 
@@ -93,17 +106,21 @@ class Producer:
         self.kb, self.scheduler, self.problem = scheduler.kb, scheduler, scheduler.problem
         self.pipelines, self.arrays = pipelines, arrays
 
-    def run(self, blocks: Index, counter: Element | None) -> None:
-        """If tiles differ in cost, each block draws its next one from a `counter`. No result depends on which."""
+    def run(self, first: Index, assigned: Index, counter: Element | None) -> None:
+        """After the `assigned` tiles, blocks draw theirs from a `counter` if there is one. No result depends on it."""
         kb, pipelines = self.kb, self.pipelines
-        tiles, blocks = kb.parameter("tiles", self.scheduler.count), kb.parameter("blocks", blocks)
-        number, count = kb.variable("tile_number", kb.block), kb.variable("tiles_begun", 0)
+        tiles, assigned = kb.parameter("tiles", self.scheduler.count), kb.parameter("blocks", assigned)
+        number, count = kb.variable("tile_number", first), kb.variable("tiles_begun", 0)
         stationary, cursor = pipelines.stationary.cursor(), pipelines.streamed[2].cursor()
+        # A tile's first step can be loaded while the tile before it still holds the only stationary stage.
+        is_late = pipelines.config.stationary_stages == 1 and self.problem.shared is not None
         with kb.loop(less(number, tiles)):
             tile = self.scheduler.locate(number)
             span = self.scheduler.span(tile)
-            self._load_stationary(tile, stationary, count)
-            steps = _Steps(self.scheduler, tile, span)
+            if not is_late:
+                self._load_stationary(tile, stationary, count)
+            is_due = kb.variable("stationary_is_due", 1)
+            steps = self._steps(tile, span)
             steps.advance()
             with kb.loop():  # a tile with nothing to do still takes one step, which lies beyond the length
                 beyond = ix.ceil_div(tile.streamed_length, self.scheduler.step)
@@ -111,30 +128,42 @@ class Producer:
                 has_head = all_of(self.problem.chained_heads > 1, steps.exists)
                 head = kb.let("step_head", kb.select(has_head, steps.head, 0))
                 flags = kb.variable("flags", kb.select(steps.is_partial, head * HEAD + IS_PARTIAL, head * HEAD))
+                loaded = kb.let("loaded_step", kb.select(steps.is_empty, beyond, step))
                 steps.advance()
                 is_last = negated(steps.exists)
                 with kb.when(all_of(bool(counter), is_last, equal(kb.lane, 0))):
                     kb.assign(number, 0)
-                    with kb.when(less(blocks, tiles)):
+                    with kb.when(less(assigned, tiles)):
                         kb.assign(number, kb.apply(intrinsics.ATOMIC_INCREMENT, counter or 0, dtype=dt.int32))
-                rows = self._streamed_rows(tile, head, step)
-                barrier, expected = self._load_first_streamed(rows, cursor)
+                rows = self._streamed_rows(tile, head, loaded)
+                barrier, expected = self._load_first_streamed(rows, cursor, less(0, flags % 2))
                 with kb.when(is_last):
                     drawn = kb.let("drawn", kb.apply(intrinsics.FROM_LANE, number, 0)) if counter else number
-                    kb.assign(number, drawn + blocks)
+                    kb.assign(number, drawn + assigned)
                     kb.assign(flags, kb.select(less(number, tiles), flags + ENDS_TILE, flags + ENDS_TILE + ENDS_ALL))
                 with kb.when(equal(kb.lane, 0)):
-                    for position, value in enumerate((step, flags)):
+                    for position, value in enumerate((loaded, flags)):
                         kb.store(pipelines.steps[cursor.stage, position], kb.scalar(value))
                 self._announce(barrier, expected)
                 if 3 in pipelines.streamed:
-                    barrier = pipelines.streamed[3].acquire(cursor)
-                    self._announce(barrier, self._load(3, rows, cursor.stage, barrier))
+                    barrier = pipelines.streamed[3].acquire(pipelines.at(3, cursor))
+                    self._announce(barrier, self._load(3, rows, pipelines.at(3, cursor).stage, barrier))
+                self._loaded(tile, head, step)
+                if is_late:
+                    with kb.when(less(0, is_due)):
+                        self._load_stationary(tile, stationary, count)
+                    kb.assign(is_due, 0)
                 cursor.advance()
                 kb.break_if(is_last)
             stationary.advance()
             kb.assign(count, count + 1)
         kb.call(intrinsics.WAIT_FOR_COPIES)
+
+    def _steps(self, tile: Tile, span: Span) -> Steps:
+        return Steps(self.scheduler, tile, span)
+
+    def _loaded(self, tile: Tile, head: Index, step: Index) -> None:
+        """What follows the start of a step's loads."""
 
     def _announce(self, barrier: Element, tma_bytes: Index) -> None:
         kb = self.kb
@@ -164,7 +193,7 @@ class Producer:
 
         return rows
 
-    def _load_first_streamed(self, rows: Rows, cursor: Cursor) -> tuple[Element, Index]:
+    def _load_first_streamed(self, rows: Rows, cursor: Cursor, is_partial: Node) -> tuple[Element, Index]:
         """The columns' values are computed before the stage is free, so that their loads overlap the wait."""
         kb, pipelines, step, lanes = self.kb, self.pipelines, self.scheduler.step, self.kb.target.warp_size
         each = -(-step // lanes)
@@ -181,15 +210,23 @@ class Producer:
             with kb.when(less(i * lanes + kb.lane, step)):
                 for tile, own in zip(pipelines.columns, values, strict=True):
                     kb.store(tile[cursor.stage, i * lanes + kb.lane], own[i])
-        with kb.when(all_of(bool(pipelines.staged), kb.elect())):
-            origin = dict(zip(COORDINATES.values(), self.scheduler.maths.in_order(rows(0)[0]), strict=True))
-            for read, matrix in pipelines.staged.items():
-                array, (_, blocks, lines, width) = pipelines.staged_arrays[read], map(ix.content, matrix.tile.shape)
-                for key in range(0, blocks * width, width):
-                    box = origin | {"j": origin["j"] + key}
-                    copy_box(kb, matrix.at(cursor.stage, 0, key), array, array.tensor_map(lines), box, barrier)
-                expected += blocks * lines * LINE_BYTES
+        for read in pipelines.staged:
+            expected += self._load_staged(read, rows, cursor.stage, barrier, is_partial)
         return barrier, expected
+
+    def _load_staged(self, read: Node, rows: Rows, stage: Index, barrier: Element, is_partial: Node) -> Index:
+        """Gives the bytes that TMA will bring. An array that only the mask reads is needed only in partial steps."""
+        kb, maths, spec = self.kb, self.scheduler.maths, self.problem.spec
+        matrix, array = self.pipelines.staged[read], self.pipelines.staged_arrays[read]
+        _, blocks, lines, width = map(ix.content, matrix.tile.shape)
+        always_used = maths.uses([*maths.value_roots, *([spec.logit] if spec.logit else [])])
+        is_needed = any_of(read in always_used or KEPT in always_used, is_partial)
+        with kb.when(is_needed), kb.when(kb.elect()):
+            origin = dict(zip(COORDINATES.values(), maths.in_order(rows(0)[0]), strict=True))
+            for key in range(0, blocks * width, width):
+                box = origin | {"j": origin["j"] + key}
+                copy_box(kb, matrix.at(stage, 0, key), array, array.tensor_map(lines), box, barrier)
+        return kb.let("staged_bytes", kb.select(is_needed, blocks * lines * LINE_BYTES, 0))
 
     def _load(self, slot: int, rows: Rows, stage: Index, barrier: Element) -> Index:
         """Starts to load an operand's tile, and gives the bytes that TMA will bring.
@@ -229,14 +266,14 @@ class Producer:
                     origin = self.scheduler.in_memory(slot, place) | {"column": 0}
                     kb.store(offsets[i], kb.offset(ix.substitute(address, origin)))
             for i in kb.unroll("i", ahead):
-                live = kb.value("live_rows", _ballot(kb, kept[i]))
+                live = kb.value("live_rows", ballot(kb, kept[i]))
                 # What a stationary row beyond the length holds reaches no result.
                 with kb.when(any_of(slot >= 2, mapped("not_equal", live, constant(0, live.dtype)))):
                     at_once = lanes // _LANES_A_LINE
                     for group in kb.serial("row_group", min(lines, lanes) // at_once, 8 if ahead > 1 else 2):
                         row = group * at_once + kb.lane // _LANES_A_LINE
                         offset = kb.let("row_offset", kb.apply(intrinsics.FROM_LANE, offsets[i], row))
-                        is_live = kb.value("is_live", has_bit(_from_bit(kb, live, row), 1))
+                        is_live = kb.value("is_live", has_bit(from_bit(kb, live, row), 1))
                         self._copy_row(slot, stage, (batch * ahead + i) * lanes + row, offset, is_live)
 
     def _copy_row(self, slot: int, stage: Index, line: Index, offset: Index, is_live: Node) -> None:

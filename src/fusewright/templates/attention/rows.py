@@ -97,11 +97,12 @@ class ResultWriter:
     """Finishes a thread's rows, and runs the epilogue on each matmul's accumulator."""
 
     def __init__(self, scheduler: TileScheduler, layouts: Mapping[int, Layout]) -> None:
-        """`layouts` has the layout of each matmul's accumulator, by its slot."""
+        """`layouts` has the layout of each matmul's accumulator, by its slot. A shared dQ has K's slot, 0."""
         problem = scheduler.problem
+        self.results = problem.weighted | ({} if problem.shared is None else {0: problem.shared})
         self.kb, self.scheduler, self.problem, self.layouts = scheduler.kb, scheduler, problem, layouts
         self.widths, self.outputs = {slot: self._width(slot) for slot in layouts}, {}
-        for slot, which in problem.weighted.items():
+        for slot, which in self.results.items():
             outputs, size = problem.outputs[which], problem.head_size(slot)
             cut = in_vectors(scalars_of(outputs), "column", size, self.widths[slot], problem.guards)
             self.outputs[slot] = outputs_for(self.kb, with_scalars(outputs, cut))
@@ -109,7 +110,7 @@ class ResultWriter:
     def _width(self, slot: int) -> int:
         """The lanes of a row trade 16-bit runs until each has one wide vector. Wider elements are stored run by run."""
         layout, size = self.layouts[slot], self.problem.head_size(slot)
-        run, is_narrow = layout.run("column"), self.problem.spec.results[self.problem.weighted[slot]].dtype.bits == 16
+        run, is_narrow = layout.run("column"), self.problem.spec.results[self.results[slot]].dtype.bits == 16
         traded = run << len(layout.lane_bits("column"))
         return traded if is_narrow and run % 2 == 0 and size % traded == 0 else run if size % run == 0 else 1
 
@@ -127,19 +128,21 @@ class ResultWriter:
             stores = all_of(has_room, equal(layout.origin("column", kb.lane), 0))
             scales = maths.finish_row(place, kept, stores, state.row_max(i), state.row_sum(i), state.reductions(i))
             for slot, accumulator in accumulators.items():
-                self._write_row(slot, accumulator, i, scales[slot], kept, has_room)
+                self.write_row(slot, accumulator, i, scales[slot], kept, has_room)
 
-    def _write_row(self, slot: int, accumulator: Buffer, i: Index, scale: Node, kept: Node, has_room: Node) -> None:
+    def write_row(
+        self, slot: int, accumulator: Buffer, i: Index, scale: Node, kept: Node, has_room: Node, first_column: Index = 0
+    ) -> None:
         kb, layout, width, size = self.kb, self.layouts[slot], self.widths[slot], self.problem.head_size(slot)
-        result, run = self.scheduler.maths.accumulator(self.problem.weighted[slot]), layout.run("column")
+        result, run = self.scheduler.maths.accumulator(self.results[slot]), layout.run("column")
         runs, origin = layout.count("column") // run, layout.origin("column", kb.lane)
 
         def scaled(j: Index) -> Node:
             return mapped("multiply", accumulator[layout.register(i, j)], scale)
 
         def store(column: Index, value: Node) -> None:
-            with kb.when(all_of(has_room, less(column, size))):
-                kb.define("vector", column // width)
+            with kb.when(all_of(has_room, less(first_column + column, size))):
+                kb.define("vector", first_column // width + column // width)
                 store_vector(kb, self.outputs[slot], width, {result: value})
 
         if width <= run:
@@ -155,19 +158,20 @@ class ResultWriter:
                     for lane in kb.vector(run):
                         value = casts.cast(scaled((group * lanes + number) * run + lane), result.dtype)
                         kb.store(vector[number * run + lane], value)
-            self._trade_runs(kb.words(vector), layout.lane_bits("column"))
+            trade_runs(kb, kb.words(vector), layout.lane_bits("column"))
             with kb.when(negated(kept)):
                 kb.fill(kb.words(vector), 0)
             store((group * lanes + origin // run) * width, vector[ix.variable("lane", width)])
 
-    def _trade_runs(self, words: Buffer, bits: range) -> None:
-        """Transposes a square of runs among a row's lanes: run r of lane l becomes run l of lane r."""
-        kb, each = self.kb, ix.content(words.size) >> len(bits)
-        for level, bit in enumerate(bits):
-            is_upper = less(0, kb.lane // (1 << bit) % 2)
-            for number in kb.unroll("pair", ix.content(words.size) // 2):
-                outer, inner = ix.divide(number, each << level)
-                low, high = (words[(2 * outer + half) * (each << level) + inner] for half in (0, 1))
-                other = kb.value("traded", Shuffle((where(is_upper, low, high),), (), dt.uint32, bit))
-                kb.store(low, where(is_upper, other, low))
-                kb.store(high, where(is_upper, high, other))
+
+def trade_runs(kb: Builder, words: Buffer, bits: range) -> None:
+    """Transposes a square of runs among a row's lanes: run r of lane l becomes run l of lane r."""
+    each = ix.content(words.size) >> len(bits)
+    for level, bit in enumerate(bits):
+        is_upper = less(0, kb.lane // (1 << bit) % 2)
+        for number in kb.unroll("pair", ix.content(words.size) // 2):
+            outer, inner = ix.divide(number, each << level)
+            low, high = (words[(2 * outer + half) * (each << level) + inner] for half in (0, 1))
+            other = kb.value("traded", Shuffle((where(is_upper, low, high),), (), dt.uint32, bit))
+            kb.store(low, where(is_upper, other, low))
+            kb.store(high, where(is_upper, high, other))

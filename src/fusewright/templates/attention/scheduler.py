@@ -12,6 +12,7 @@ from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.kernel.logic import all_of, any_of, at_most, less
+from fusewright.kernel.mma import WARPGROUP_ROWS
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.attention.scores import Coordinates, ScoreMaths
 
@@ -59,13 +60,16 @@ class TileScheduler:
         down = all_rows // rows + batch if self._is_ragged else ix.ceil_div(all_rows, rows)
         layers = (1 if self._is_ragged else batch) * (heads // joined) * spec.split_kv
         row_bytes = (problem.head_size(0) + problem.head_size(1)) * problem.dtype.itemsize * problem.chained_heads
-        cached = guards.maximum(_CACHED_BYTES // (lengths[1 - spec.side] * row_bytes), 1)
-        together = guards.minimum(layers, cached * (1 if spec.side else spec.group // joined) * spec.split_kv)
-        self.count = layers * down
+        if problem.shared is None:
+            cached = guards.maximum(_CACHED_BYTES // (lengths[1 - spec.side] * row_bytes), 1)
+            together = guards.minimum(layers, cached * (1 if spec.side else spec.group // joined) * spec.split_kv)
+        else:
+            together = self._sharing_together(layers, down, row_bytes)
+        self.count, self.together = layers * down, together
         self.streamed = kb.parameter("streamed_positions", lengths[1 - spec.side])
         size = functools.partial(kb.parameter, least=1)
         self._layers, self._together = size("layers", layers), size("layers_together", together)
-        self._down, self._heads = size("tiles_down", down), size("heads", heads // joined)
+        self.down, self._heads = size("tiles_down", down), size("heads", heads // joined)
         self._splits, self._batch = size("splits", spec.split_kv), size("sequences", batch)
         self._length = size("stationary_positions", lengths[spec.side])
         side = spec.side
@@ -77,30 +81,47 @@ class TileScheduler:
         varies = {"b": True, "h": True, "number": True, "split": spec.split_kv > 1, "room": self._is_ragged}
         self.varying = [name for name, does in (varies | self._per_sequence).items() if does]
 
-    def _sequence(self, b: Index) -> Tile:
+    def _sharing_together(self, layers: Index, down: Index, row_bytes: int) -> Index:
+        """How many layers of a single-pass backward kernel run together. Their sums of dQ stay in the cache too.
+
+        The more there are, the further apart two tiles of one layer start, and the less the second waits for the first.
+        A mask halves that distance, and its longest tiles must start two waves before the end.
+        """
+        problem, guards = self.problem, self.problem.guards
+        row_bytes += max(problem.head_size(0), WARPGROUP_ROWS) * dt.float32.itemsize * problem.chained_heads
+        wanted = _CACHED_BYTES // (ix.ceil_div(self.spec.grid[2], self.step) * self.step * row_bytes)
+        if any((self.spec.mask, *self.spec.window)):
+            wanted = guards.maximum(2 * wanted, 2 * self.kb.target.sm_count // down)
+        return ix.ceil_div(layers, guards.maximum(layers // guards.maximum(wanted, 1), 1))
+
+    def sequence(self, b: Index) -> Tile:
         """A tile with the fields that follow from its sequence."""
         fields = {name: self.maths.integer(name, x, Coordinates(b)) for name, x in self._per_sequence.items() if x}
         return self.common._replace(b=b, **fields)
 
     def locate(self, number: Index) -> Tile:
         kb, problem = self.kb, self.problem
-        first = kb.let("first_layer", number // (self._together * self._down) * self._together)
-        rest = kb.let("in_layers", number - first * self._down)
+        first = kb.let("first_layer", number // (self._together * self.down) * self._together)
+        rest = kb.let("in_layers", number - first * self.down)
         count = kb.let("layer_count", kb.minimum(self._together, self._layers - first))
         slot = kb.let("slot", kb.divide(rest, count))
         layer, split = kb.let("layer", first + rest - slot * count), 0 * number
         if self.spec.split_kv > 1:
             layer, split = (kb.let("in_splits", x) for x in ix.divide(layer, self._splits))
-        # Most masks are causal too, so that the last queries have the most keys.
-        if problem.window[1] or (self.spec.mask and not self.spec.side):
-            slot = self._down - 1 - slot
+        # Most masks are causal too, so that the last queries have the most keys. A shared dQ needs the keys in order.
+        if problem.shared is None and (problem.window[1] or (self.spec.mask and not self.spec.side)):
+            slot = self.down - 1 - slot
         b, head = (kb.let("in_batch", x) for x in ix.divide(layer, self._heads))
         room = self._length
         if self._is_ragged:
             b, slot, room = self._in_ragged_batch(number, slot)
         head *= problem.packed_heads * problem.chained_heads
-        tile = self._sequence(b)
+        tile = self.sequence(b)
         return tile._replace(h=head, split=split, number=kb.let("tile_in_head", slot, MAX_SEQUENCE_LENGTH), room=room)
+
+    def layer(self, tile: Tile) -> Index:
+        """The number of a tile's layer, if nothing is split, packed or ragged."""
+        return tile.b * self._heads + tile.h // self.problem.chained_heads
 
     def _in_ragged_batch(self, number: Index, slot: Index) -> tuple[Index, Index, Index]:
         """Sequence b has the tiles from start // rows + b on, which are always enough."""
@@ -109,11 +130,11 @@ class TileScheduler:
         def first_slot(start: Index, b: Index) -> Index:
             return start * self.problem.packed_heads // self.rows + b
 
-        self._sequence(number % self._batch)  # so that each one is checked, even if the search would pass it by
-        b = kb.last_where("sequence", self._batch, lambda b: at_most(first_slot(self._sequence(b).start, b), slot))
-        start, end = self._sequence(b).start, kb.variable("sequence_end", self._length)
+        self.sequence(number % self._batch)  # so that each one is checked, even if the search would pass it by
+        b = kb.last_where("sequence", self._batch, lambda b: at_most(first_slot(self.sequence(b).start, b), slot))
+        start, end = self.sequence(b).start, kb.variable("sequence_end", self._length)
         with kb.when(less(b + 1, self._batch)):
-            kb.assign(end, self._sequence(b + 1).start)
+            kb.assign(end, self.sequence(b + 1).start)
         return b, kb.let("slot", kb.maximum(0, slot - first_slot(start, b))), end - start
 
     def coordinates(self, tile: Tile, row: Index, chained_head: Index = 0, streamed: Index = 0) -> Coordinates:
@@ -168,7 +189,7 @@ class TileScheduler:
         """The bits ANY_KEPT and PARTIAL of the mask's blocks that a step covers."""
         kb, packed = self.kb, self.problem.packed_heads
         if not self.has_block_mask:
-            return constant(ANY_KEPT if self.problem.skips else ANY_KEPT | PARTIAL, dt.int32)
+            return constant(ANY_KEPT | PARTIAL if self.spec.mask else ANY_KEPT, dt.int32)
         found = kb.registers("block_mask", dt.int32, 1)[0]
         kb.store(found, 0)
         last = kb.let("last", kb.minimum((step + 1) * self.step - 1, tile.streamed_length - 1))

@@ -19,7 +19,8 @@ from fusewright.kernel.logic import TRUE, all_of, less, where
 from fusewright.ops import casts, quick
 from fusewright.ops.pointwise import mapped
 from fusewright.schedule.inline import map_indices
-from fusewright.templates.attention.problem import AXES, COORDINATES, Problem
+from fusewright.templates.attention.outputs import AXES
+from fusewright.templates.attention.problem import COORDINATES, Problem
 from fusewright.templates.epilogue import store_element
 from fusewright.templates.scalars import outputs_for, with_host_addresses
 
@@ -73,10 +74,8 @@ class ScoreMaths:
         self.kb, self.problem, self.spec, self._is_outlined = kb, problem, problem.spec, is_outlined
         self._inlined: dict[tuple[tuple[Node, ...], bool], list[Node]] = {}
         self.outputs = [outputs_for(kb, outputs) for outputs in problem.outputs]
-        results = enumerate(self.spec.results)
-        self._values = {
-            at: casts.cast(x.value, x.dtype if x.kind == "each" else dt.float32) for at, x in results if x.value
-        }
+        results = self._results = {at: x for at, x in enumerate(self.spec.results) if at != problem.shared}
+        self._values = {at: casts.cast(x.value, dt.float32) for at, x in results.items() if x.value}
 
     def in_order(self, at: Coordinates) -> tuple[Index, ...]:
         """The coordinates as b, h, i and j."""
@@ -156,17 +155,31 @@ class ScoreMaths:
     def mask(self, at: Coordinates, known: Mapping[Node, Node]) -> Node:
         return self.per_score("is_unmasked", [self.spec.mask], at, known)[0] if self.spec.mask else TRUE
 
-    def weights(self, at: Coordinates, known: Mapping[Node, Node], reductions: Sequence[Element]) -> dict[int, Node]:
-        """Adds a score to its row's reductions, and stores any result of its own. Gives its weight in each matmul."""
+    def weights(
+        self,
+        at: Coordinates,
+        known: Mapping[Node, Node],
+        reductions: Sequence[Element],
+        roots: Sequence[Node] = (),
+        held: Mapping[int, Element] = {},
+    ) -> dict[int, Node]:
+        """Adds a score to its row's reductions, and stores any result of its own. Gives its weight in each matmul.
+
+        `roots` may stand in for the `value_roots`. The results that are `held` go to those registers, not to memory.
+        """
         kb, problem = self.kb, self.problem
-        values = dict(zip(self._values, self.per_score("weight", self.value_roots, at, known), strict=True))
+        values = dict(zip(self._values, self.per_score("weight", roots or self.value_roots, at, known), strict=True))
         for which, total in zip(problem.reductions, reductions, strict=True):
             kb.update(total, self.combiner(which), values[which])
         for which in (which for which in values if self.spec.results[which].kind == "each"):
+            if which in held:
+                kb.store(held[which], values[which])
+                continue
             places = self.in_order(at)
             with kb.when(all_of(*map(less, places[2:], self.spec.grid[2:]))):
                 self.define_axes(places)
-                store_element(kb, self.outputs[which], {self.accumulator(which): values[which]})
+                result = self.accumulator(which)
+                store_element(kb, self.outputs[which], {result: casts.cast(values[which], result.dtype)})
         return {slot: values[which] for slot, which in problem.weighted.items()}
 
     def combiner(self, which: int) -> str:
@@ -183,9 +196,9 @@ class ScoreMaths:
         self, at: Coordinates, kept: Node, stores: Node, row_max: Node, row_sum: Node, reductions: Sequence[Node]
     ) -> dict[int, Node]:
         """Stores a row's single numbers, and gives the factor by which each matmul's row is to be scaled."""
-        problem, results = self.problem, self.spec.results
+        problem = self.problem
         known = {KEPT: kept, ROW_MAX: where(kept, row_max, MINUS_INFINITY), ROW_SUM: where(kept, row_sum, ZERO)}
-        finishes = {which: result.finish for which, result in enumerate(results) if result.finish}
+        finishes = {which: result.finish for which, result in self._results.items() if result.finish}
         values = dict(zip(problem.reductions, reductions, strict=True)) | dict.fromkeys(problem.weighted.values(), ONE)
         values |= zip(finishes, self.compute("finished", list(finishes.values()), at, known), strict=True)
         scales = {slot: values.pop(which) for slot, which in problem.weighted.items()}

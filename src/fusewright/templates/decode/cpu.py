@@ -19,7 +19,8 @@ from fusewright.kernel.ir import Program
 from fusewright.kernel.logic import FALSE, TRUE, any_of, at_most, less, where
 from fusewright.ops import casts
 from fusewright.ops.pointwise import mapped
-from fusewright.templates.attention.problem import AXES, operand_element
+from fusewright.templates.attention.outputs import AXES
+from fusewright.templates.attention.problem import operand_element
 from fusewright.templates.attention.scheduler import Span
 from fusewright.templates.attention.scores import MINUS_INFINITY, ZERO, Coordinates, finite_max, scaled_exp2
 from fusewright.templates.decode.problem import Problem

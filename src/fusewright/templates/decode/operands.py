@@ -16,7 +16,8 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.kernel.layout import Axis, Layout
 from fusewright.kernel.logic import less
-from fusewright.templates.attention.problem import AXES, operand_element
+from fusewright.templates.attention.outputs import AXES
+from fusewright.templates.attention.problem import operand_element
 from fusewright.templates.attention.scheduler import TileScheduler
 from fusewright.templates.attention.scores import Coordinates
 from fusewright.templates.decode.problem import SLAB_BYTES

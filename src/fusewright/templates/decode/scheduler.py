@@ -36,14 +36,14 @@ class DecodeScheduler(TileScheduler):
         kb, rest, digits = self.kb, self.kb.block, []
         splits = self._splits if self.spec.split_kv > 1 else 1
         is_one_tile = self.spec.grid[2] == 1 and self.rows == self.spec.group
-        for extent in (1 if is_one_tile else self._down, splits, self._heads):
+        for extent in (1 if is_one_tile else self.down, splits, self._heads):
             rest, digit = (kb.let("of_block", x, bound=2**31) for x in ix.divide(rest, extent))
             digits.append(digit)
         number, split, head = digits
         return self.common._replace(b=rest, h=head * self.spec.group, split=split, number=number)
 
     def with_sequence(self, tile: Tile) -> Tile:
-        return self._sequence(tile.b)._replace(h=tile.h, split=tile.split, number=tile.number)
+        return self.sequence(tile.b)._replace(h=tile.h, split=tile.split, number=tile.number)
 
     def mask_runs(self, tile: Tile, span: Span, step: Index, is_whole: bool = False) -> Iterator[Buffer]:
         """Loops over the mask of a step's scores, in runs of SCANNED keys. Rows that must have one mask count once.
