@@ -1,7 +1,6 @@
 """Attention under torch.compile: the choice of kernel for PyTorch's op, and the fusing of a written-out one."""
 
 import math
-import types
 
 import pytest
 import torch
@@ -9,7 +8,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from fusewright.runtime.memory import Device
+from fusewright.backends.cuda import driver
+from fusewright.backends.cuda.targets import cuda_target
 from fusewright.torch.metadata import TensorMetadata
 from fusewright.torch.partition import sdpa
 from tests.torch.support import agrees, assert_alike, compiled, left, observe
@@ -26,6 +26,11 @@ def qkv(device, dtype=torch.float32, heads=(2, 2), lengths=(40, 40), size=16, tr
 
 def attention_kernels(explanation):
     return sum("attention" in kernel._pattern for kernel in explanation.kernels)
+
+
+def training_kernels(device):
+    """The number of attention kernels in both passes, which are in 16 bits on a GPU."""
+    return 2 if device == "cuda" and driver.target(0).has_async_mma else 3
 
 
 def test_sdpa_is_ours_with_library_calls_off(hardware):
@@ -54,7 +59,22 @@ def test_grouped_heads_and_new_lengths_under_a_checkpoint(hardware):
         pulls = torch.autograd.grad(got, args, got.detach()), torch.autograd.grad(want, exact, got.detach().double())
         for mine, theirs in zip((got, *pulls[0]), (want, *pulls[1]), strict=True):
             assert (mine - theirs).norm() < 1e-3 * theirs.norm()
-    assert not left(explanation) and attention_kernels(explanation) == 4
+    assert not left(explanation) and attention_kernels(explanation) == training_kernels(hardware) + 1
+
+
+@pytest.mark.parametrize("shares_keys", [False, True])
+def test_training_reads_repeated_heads_in_place_and_layers_share_a_block_mask(hardware, shares_keys):
+    def block(q, k, v, mask):
+        k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
+        first = F.scaled_dot_product_attention(q, k, v, mask)
+        return F.scaled_dot_product_attention(first, *((k, v) if shares_keys else (q, q)), mask)
+
+    mask = torch.ones(2, 1, 72, 72, dtype=torch.bool, device=hardware).tril()
+    args = *qkv(hardware, heads=(6, 2), lengths=(72, 72)), mask
+    mask[1, 0, 70, 5:] = False
+    ops = [kernel.ops for kernel in agrees(block, *args, options=OURS, tolerance=1e-4).kernels]
+    assert ops.count(("block_flags",)) == 1
+    assert any("sum" in own for own in ops) is shares_keys
 
 
 def test_the_cpu_keeps_pytorch_s_kernel_and_says_why():
@@ -72,7 +92,7 @@ def test_each_of_pytorch_s_gpu_kernels_can_be_replaced(backend):
     with sdpa_kernel(getattr(SDPBackend, backend)):
         observe(ours, args)  # a CPU has no such kernel to validate it with, so this call runs in eager
         assert_alike(observe(ours, args), observe(F.scaled_dot_product_attention, args), 1e-2)
-    assert attention_kernels(explanation) == 3
+    assert attention_kernels(explanation) == training_kernels("cuda")
 
 
 @pytest.mark.gpu
@@ -87,23 +107,13 @@ def test_sdpa_s_dropout_repeats_in_the_backward_pass():
 
 
 @pytest.mark.parametrize(
-    ("kernel", "queries", "size", "bias", "is_trained", "want"),
-    [
-        ("cudnn_attention", 1024, 64, None, True, True),
-        ("cudnn_attention", 1024, 128, None, False, True),
-        ("cudnn_attention", 1024, 128, None, True, False),
-        ("cudnn_attention", 1024, 128, (1024, 1024), True, True),
-        ("cudnn_attention", 1024, 64, (1024, 1023), False, False),
-        ("flash_attention", 1024, 128, None, True, True),
-        ("flash_attention", 1, 128, None, False, True),
-        ("flash_attention", 1, 128, None, True, False),
-    ],
+    ("arch", "queries", "is_trained", "want"),
+    [(90, 1024, True, True), (90, 1, True, True), (80, 1024, False, False), (80, 1, False, True), (80, 1, True, False)],
 )
-def test_the_choice_on_hopper(monkeypatch, kernel, queries, size, bias, is_trained, want):
-    monkeypatch.setattr("fusewright.backends.cuda.driver.target", lambda _: Device("emulator").target)
-    q = TensorMetadata(torch.bfloat16, (1, 8, queries, size), (), torch.device("cuda"))
-    bias = bias and types.SimpleNamespace(target=None, meta={"val": torch.empty(bias, dtype=torch.bfloat16)})
-    assert sdpa._is_faster(kernel, sdpa._Call([], bias, False, None, 0.0), q, is_trained) is want
+def test_the_choice_on_a_gpu(monkeypatch, arch, queries, is_trained, want):
+    monkeypatch.setattr("fusewright.backends.cuda.driver.target", lambda _: cuda_target(arch))
+    q = TensorMetadata(torch.bfloat16, (1, 8, queries, 128), (), torch.device("cuda"))
+    assert sdpa._is_faster(q, is_trained) is want
 
 
 def added_mask(q, k, v, mask, bias):
@@ -210,6 +220,6 @@ def test_what_pytorch_would_write_out_is_one_kernel(hardware, kind):
 
     args = *qkv(hardware, dtype, lengths=(40, 56)), table
     explanation = agrees(block, *args, options=OURS, tolerance=1e-2 if hardware == "cuda" else 1e-4)
-    assert attention_kernels(explanation) == 3
+    assert attention_kernels(explanation) == training_kernels(hardware)
     with sdpa_kernel(SDPBackend.MATH):
         assert not attention_kernels(agrees(block, *args, options=OURS, tolerance=1e-2))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusewright.api.function import Function
+from fusewright.ir.attention import MASK_BLOCK
 from fusewright.ir.errors import ArgumentError
 from fusewright.torch.lowering import attention, flex_attention, scans
 from fusewright.torch.lowering.activations import dropout_mask
@@ -28,6 +29,7 @@ _FLEX_ARGUMENTS = (
     "float scale"
 )
 _mask = Function(dropout_mask, static=["p"])
+_block_flags = Function(attention.block_flags)
 
 
 def _define(schema: str, eager: Callable[..., Any], fake: Callable[..., Any] | None, tags: Any = ()) -> Any:
@@ -177,11 +179,20 @@ CROSS_ENTROPY_BACKWARD = _define(
 #: Returns the output, and each query's row max and log row sum. A query with no keys gives `if_empty` times 0.
 #: Each character of `steps` modifies the scores with the next of the `operands`: "+", "*" and "/" are arithmetic,
 #: "?" is `where(operand, score, next operand)`, and "t" is tanh, with no operand. After those may come an "s" for the
-#: sinks [batch, heads], and then an "m" for a boolean mask of the keys that take part.
+#: sinks [batch, heads], and then an "m" for a boolean mask of the keys that take part, and last a "b" for the
+#: BLOCK_FLAGS of that mask.
 ATTENTION = _define(
     f"attention(float if_empty, {_ATTENTION_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     _eagerly(attention.attention),
     _empty_attention,
+)
+#: The block mask of a boolean mask [batch, heads, queries, keys].
+BLOCK_FLAGS = _define(
+    "block_flags(Tensor mask) -> Tensor",
+    lambda mask: _block_flags(None, mask).contiguous(),
+    lambda x: x.new_empty(
+        (*x.shape[:2], *((n + MASK_BLOCK - 1) // MASK_BLOCK for n in x.shape[2:])), dtype=torch.int32
+    ),
 )
 #: From the forward op's three results, returns the gradients of q, k and v, and then those of the `wanted` operands.
 ATTENTION_BACKWARD = _define(

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.ir import dtypes as dt
+from fusewright.ir.attention import PLACES, AttentionSpec
 from fusewright.ops import casts
 from fusewright.ops.array import Array, with_identity
 from fusewright.ops.attention.options import Options
 from fusewright.ops.attention.passes import AttentionCall
-from fusewright.ops.attention.scores import picked
+from fusewright.ops.attention.scores import BlockFlags, flags_table, picked
 from fusewright.ops.elementwise import tanh, where
 from fusewright.ops.gradients import pull_back
 from fusewright.torch.lowering.registry import Op, lowers
@@ -20,7 +21,9 @@ _ARITHMETIC = {"+": operator.add, "*": operator.mul, "/": operator.truediv}
 def _call(
     q: Array, k: Array, v: Array, operands: Sequence[Array], steps: str, causal: bool, scale: Any, seed: Any, p: float
 ) -> AttentionCall:
-    grid = (*q.extents[:3], k.extents[2])
+    grid, flags = (*q.extents[:3], k.extents[2]), None
+    if steps.endswith("b"):
+        operands, steps, flags = operands[:-1], steps[:-1], BlockFlags(operands[-1])
 
     def score_mod(score: Array, *at: Array) -> Array:
         values = (picked("mask", x, grid, at) for x in operands)
@@ -39,7 +42,13 @@ def _call(
     is_masked = steps.endswith("m")
     sinks = operands[-2 if is_masked else -1] if "s" in steps else None
     options = Options(causal, scale, score_mod, mask_mod if is_masked else None, sinks=sinks, dropout=p, seed=seed)
-    return AttentionCall((q, k, v), options)
+    return AttentionCall((q, k, v), options._replace(block_mask=flags))
+
+
+@lowers("fusewright::block_flags")
+def block_flags(_: Op | None, mask: Array) -> Array:
+    spec = AttentionSpec(mask.extents, 1, (None, None), (None, None), (), (None, None))
+    return flags_table(spec, picked("mask", mask, spec.grid, list(map(Array, PLACES))))
 
 
 @lowers("fusewright::attention")

@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusewright.ir.attention import FEW_QUERIES, MAX_HEAD_SIZE
-from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.torch import custom_ops
 from fusewright.torch.fx_utils import insert_call, named_arguments, real_users
 from fusewright.torch.lowering.registry import Unsupported
 from fusewright.torch.metadata import TensorMetadata, device_of, metadata_of
 from fusewright.torch.options import Options
-from fusewright.torch.partition.grouped_heads import read_grouped_heads
+from fusewright.torch.partition.grouped_heads import original, read_grouped_heads, train_grouped_heads
 from fusewright.torch.partition.matmul_ops import is_decode_attention
 
 aten = torch.ops.aten
@@ -28,8 +27,6 @@ _KERNELS = {
 }
 #: These read grouped heads in place for any mask.
 _TAKE_GROUPED_HEADS = ("flash_attention", "flash_attention_for_cpu")
-#: With larger heads, PyTorch's nondeterministic backward pass saves more work than our deterministic one can make up.
-_SMALL_HEAD_DIM = 64
 #: What PyTorch adds to the scores that a boolean mask leaves out. The finite one is for cuDNN.
 _FILLS = (-math.inf, -65504.0)
 
@@ -48,12 +45,6 @@ def _call_of(node: fx.Node) -> _Call:
     return _Call(qkv, bias, given["is_causal"], given["scale"], given["dropout_p"])
 
 
-def _has_aligned_rows(bias: TensorMetadata) -> bool:
-    """Whether our kernel can load the bias through shared memory."""
-    *outer, last = bias.strides
-    return last == 1 and all(step * bias.dtype.itemsize % VECTOR_BYTES == 0 for step in (*outer, bias.offset))
-
-
 def _boolean_mask(call: _Call) -> tuple[fx.Node, float] | None:
     """The boolean mask and the fill value from which PyTorch made the bias, if it did. A mask lets us skip tiles."""
     if (bias := call.bias) is None or call.causal:
@@ -66,21 +57,13 @@ def _boolean_mask(call: _Call) -> tuple[fx.Node, float] | None:
     return (bias.args[0], fill) if kept == 0 and fill in _FILLS else None
 
 
-def _is_faster(kernel: str, call: _Call, q: TensorMetadata, is_trained: bool) -> bool:
+def _is_faster(q: TensorMetadata, is_trained: bool) -> bool:
     """Whether our kernel beats PyTorch's, by the measurements in docs/performance.md."""
     if q.shape[2] <= FEW_QUERIES and not is_trained:
         return True
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
         return is_trained and q.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if not device_of(q.device).target.has_async_mma or q.shape[2] <= FEW_QUERIES:
-        return False
-    if call.dropout and is_trained:  # ours generates the dropout mask three times
-        return False
-    if call.bias is not None and not _boolean_mask(call) and not _has_aligned_rows(metadata_of(call.bias.meta["val"])):
-        return False
-    if q.dtype == torch.float32:
-        return q.shape[3] <= _SMALL_HEAD_DIM
-    return kernel != "cudnn_attention" or call.bias is not None or q.shape[3] <= _SMALL_HEAD_DIM or not is_trained
+    return device_of(q.device).target.has_async_mma
 
 
 def _items(node: fx.Node) -> dict[int, fx.Node]:
@@ -107,7 +90,7 @@ def _why_not(node: fx.Node, call: _Call, backwards: list[fx.Node] | None, option
     is_bottom_right_causal = is_flash_causal and not guard_or_false(queries == keys)
     if not fits or is_bottom_right_causal or q.dtype not in custom_ops.ATTENTION_DTYPES or 0 in (*q.shape, *v.shape):
         return "fusewright's attention does not take these shapes or this dtype."
-    if options.calls_libraries and not _is_faster(_KERNELS[node.target], call, q, bool(backwards)):
+    if options.calls_libraries and not _is_faster(q, bool(backwards)):
         return "its library call is faster for this kind of attention on this device."
     return None
 
@@ -166,6 +149,25 @@ def _skip_hidden_keys(node: fx.Node, masks: dict[object, fx.Node]) -> None:
     node.args = (*node.args[:4], [*operands, masks[bias]], steps + "m", *node.args[6:])
 
 
+def _share_block_masks(graph: fx.Graph) -> None:
+    """Computes the block mask once for all the layers, and both passes, that have one boolean mask of all scores."""
+    readers: dict[fx.Node, list[fx.Node]] = {}
+    for node in graph.nodes:
+        if node.target in (custom_ops.ATTENTION, custom_ops.ATTENTION_BACKWARD) and node.args[-5].endswith("m"):
+            q, k, _, operands = node.args[-9:-5]
+            mask, sides = original(operands[-1]), (q.meta["val"].shape[2], k.meta["val"].shape[2])
+            if statically_known_true(sym_eq(tuple(mask.meta["val"].shape[2:]), sides)) and not is_decode_attention(
+                node
+            ):
+                readers.setdefault(mask, []).append(node)
+    for mask, nodes in readers.items():
+        if len(nodes) > 1:
+            flags = insert_call(nodes[0], custom_ops.BLOCK_FLAGS, mask)
+            flags.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            for node in nodes:
+                node.args = (*node.args[:-6], [*node.args[-6], flags], node.args[-5] + "b", *node.args[-4:])
+
+
 def _erase(node: fx.Node) -> None:
     for user in list(node.users):
         _erase(user)
@@ -188,7 +190,11 @@ def choose_attention(graph: fx.Graph, options: Options) -> None:
                     read_grouped_heads(node, 1)
             else:
                 _replace(node, call, backwards or [], masks)
-    if not graph.find_nodes(op="call_function", target=custom_ops.ATTENTION_BACKWARD):
+    backwards = graph.find_nodes(op="call_function", target=custom_ops.ATTENTION_BACKWARD)
+    for node in backwards:
+        train_grouped_heads(node)
+    _share_block_masks(graph)
+    if not backwards:
         for node in graph.find_nodes(op="call_function", target=custom_ops.ATTENTION):
             read_grouped_heads(node, 2)
             _skip_hidden_keys(node, masks)
