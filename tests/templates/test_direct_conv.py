@@ -234,7 +234,7 @@ def test_kernels_of_real_sizes_do_not_spill(width, taps, monkeypatch):
 
 
 def assert_trains_alike(module, x):
-    function, explanation = compiled(module, {"library_calls": False})
+    function, explanation = compiled(module)
     found = []
     for run in (module, function):
         y = run(x)

@@ -31,7 +31,7 @@ from fusewright.ir.nodes import (
 from fusewright.ops import reductions
 from fusewright.ops.array import Array
 from fusewright.ops.online import MOMENTS
-from fusewright.passes.epilogues import Claim, _narrowest
+from fusewright.passes.epilogues import narrowest_cut
 from fusewright.passes.rewriting import Context, Rewriter
 from fusewright.templates.convolution.gpu import parts_for
 from fusewright.templates.convolution.problem import Shape, origin
@@ -126,7 +126,7 @@ def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
     for conv, nodes in _epilogues(order).items():
         outside = [(node, user) for node in nodes for user in users[node] if user not in nodes]
         begun = [user for node, user in outside if reduces and _is_per_channel(user, nodes[node])]
-        cut = _narrowest(Claim([conv], 0, nodes), [node for node, user in outside if user not in begun], free, guards)  # type: ignore[list-item]
+        cut = narrowest_cut([conv], nodes, [node for node, user in outside if user not in begun], free, guards)
         stored += cut
         fused = _fused(nodes, [*cut, *(node.args[0] for node in begun)], begun)
         spec = conv.spec._replace(fused=fused._replace(per_channel=fused.per_channel + conv.spec.fused.per_channel))

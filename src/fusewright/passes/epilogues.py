@@ -158,12 +158,18 @@ def _direction(node: Node, placement: Placement, is_halved: bool) -> str | None:
     return None
 
 
-def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], guards: Guards) -> list[Node]:
-    """The smallest cut of the epilogue from which the `wanted` nodes can be computed. The latest wins a tie."""
+def narrowest_cut(
+    results: Collection[Node],
+    nodes: Mapping[Node, Placement],
+    wanted: Collection[Node],
+    free: Collection[Node],
+    guards: Guards,
+) -> list[Node]:
+    """The smallest cut of an epilogue's nodes from which the `wanted` nodes can be computed. The latest wins a tie."""
     needed = set(wanted)
-    for node in reversed(claim.nodes):
+    for node in reversed(nodes):
         needed.update(node.args if node in needed and node not in free else ())
-    order = [node for node in claim.nodes if node in needed and node not in claim.matmuls]
+    order = [node for node in nodes if node in needed and node not in results]
     last_use = {arg: at for at, node in enumerate(order) if node not in free for arg in node.args}
     last_use |= dict.fromkeys(wanted, len(order))
 
@@ -171,9 +177,7 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
         return 0 if node in free else typical_bytes(node, guards)
 
     # Cut number k comes after the first k nodes of the order, and has those that were made and are still needed.
-    spans: dict[Node, range] = {
-        matmul: range(max(1, last_use.get(matmul, 0) + 1)) for matmul in claim.matmuls if matmul in needed
-    }
+    spans: dict[Node, range] = {node: range(max(1, last_use.get(node, 0) + 1)) for node in results if node in needed}
     spans |= {node: range(at + 1, max(at, last_use.get(node, at)) + 1) for at, node in enumerate(order)}
     changes = [0] * (len(order) + 2)
     for node, span in spans.items():
@@ -181,7 +185,7 @@ def _narrowest(claim: Claim, wanted: Collection[Node], free: Collection[Node], g
         changes[span.stop] -= size(node)
     sizes = list(itertools.accumulate(changes))
     best = min(reversed(range(len(order) + 1)), key=sizes.__getitem__)
-    return [node for node in claim.nodes if best in spans.get(node, ()) or (node in free and node in needed)]
+    return [node for node in nodes if best in spans.get(node, ()) or (node in free and node in needed)]
 
 
 def _looked_up(claim: Claim, users: Mapping[Node, Sequence[Node]], stored: Collection[Node]) -> list[Node]:
@@ -228,7 +232,9 @@ def with_epilogues(graph: Graph, context: Context) -> Graph:
             begun |= found if all(along == "row" for along, _ in found.values()) else {}
         if claim.matmuls[0].spec.grouped:
             stored += _looked_up(claim, users, free)
-        stored += _narrowest(claim, [node for node, user in outside if user not in begun], free, guards)
+        stored += narrowest_cut(
+            claim.matmuls, claim.nodes, [node for node, user in outside if user not in begun], free, guards
+        )
 
     def rule(node: Reduce, rewriter: Rewriter) -> Array | None:
         old = rewriter.originals[node]

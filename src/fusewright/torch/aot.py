@@ -156,8 +156,7 @@ class _Callbacks:
             self._num_outputs = details["num_fwd_outputs"]
             self._tangents = tangents.Tangents.of(joint.graph, details["num_fwd_outputs"])
         prepare(joint, joint.graph, self._compilers.options)
-        if not self._compilers.options.calls_libraries:
-            normalise_in_loads(joint.graph)
+        normalise_in_loads(joint.graph, self._compilers.options)
         return min_cut.partition(joint, inputs, **details)
 
     def _interface(self, kind: str, graph: fx.Graph, is_guarded: bool) -> Interface:

@@ -23,7 +23,8 @@ from fusewright.torch.estimates import is_unbacked
 from fusewright.torch.fx_utils import insert_call, packet, real_users, unaliased
 from fusewright.torch.lowering import registry
 from fusewright.torch.lowering.registry import Unsupported
-from fusewright.torch.metadata import TensorMetadata, leaves, metadata_of
+from fusewright.torch.metadata import TensorMetadata, device_of, leaves, metadata_of
+from fusewright.torch.options import Options
 from fusewright.torch.partition.direct_convs import normed_input
 from fusewright.torch.partition.matmul_ops import gather_chain, is_grouped, operands, uses_template
 from fusewright.torch.partition.operator_support import OperatorSupport, Role
@@ -270,11 +271,14 @@ def _rectify_again(relu: fx.Node) -> None:
         backward.update_arg(1, insert_call(backward, aten.relu.default, copy))
 
 
-def normalise_in_loads(joint: fx.Graph) -> None:
+def normalise_in_loads(joint: fx.Graph, options: Options) -> None:
     """Makes a direct convolution's weight gradient compute its input from the norm's, so that no pass stores it."""
     for conv in joint.find_nodes(op="call_function", target=aten.convolution_backward.default):
         found, add = normed_input(conv), functools.partial(insert_call, conv)
         if not found or not _is_forward(found.activation) or found.normed.target is not operator.getitem:
+            continue
+        is_tuned = device_of(found.activation.meta["val"].device).target.has_async_mma
+        if options.calls_libraries and (options.library_calls or not is_tuned):  # the library's call has no prologue
             continue
         if not any("recompute" in node.meta for node in found) and (copy := _from_statistics(found.normed, add)):
             conv.update_arg(1, add(found.activation.target, copy, *found.activation.args[1:]))
