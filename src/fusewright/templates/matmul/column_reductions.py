@@ -23,7 +23,7 @@ from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.ir import Element
 from fusewright.kernel.layout import SharedTile
-from fusewright.kernel.logic import any_of, equal, less, where
+from fusewright.kernel.logic import any_of, at_most, equal, less, where
 from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_WARPS
 from fusewright.kernel.pipeline import Cursor, Pipeline
 from fusewright.ops import casts
@@ -133,12 +133,15 @@ class ColumnReductions:
         return vector * self.width + sum(row // (1 << level) % 2 * share for level, share in enumerate(self._shares))
 
     def _moments(self, x: Callable[[Index], Node], rows: Index, dest: Element) -> None:
-        """Stores the count, the sum, and the sum of squared deviations of a column's first `rows`, in two passes."""
+        """Stores the count, the sum, and the sum of squared deviations of a column, in two passes.
+
+        `rows` is not clamped, since CUDA 13.0 miscompiles the comparison of a clamped value with its upper limit.
+        """
         kb, dtype = self.kb, next(field for field, triple in dt.TRIPLES.items() if triple is dest.dtype)
         totals = kb.registers("moments", dtype, 2, _CHAINS)
-        for is_full in kb.either(equal(rows, WARP_ROWS)):
+        for is_full in kb.either(at_most(WARP_ROWS, rows)):
             values = kb.registers("column", dtype, WARP_ROWS)
-            count = kb.value("count", constant(WARP_ROWS, dtype) if is_full else casts.cast(kb.scalar(rows), dtype))
+            count = kb.value("count", constant(WARP_ROWS, dtype) if is_full else casts.cast(kb.maximum(0, rows), dtype))
             kb.fill(totals, -0.0)
             for row in kb.unroll("line", WARP_ROWS) if is_full else kb.stepping("line", 0, rows, 1):
                 value = kb.value("value", x(row))
@@ -155,7 +158,7 @@ class ColumnReductions:
             kb.store(dest, Pack((count, total, spread), (), dest.dtype))
 
     def finish_chunk(self, rows: Index, number: Index, across: int, chunk: Chunk) -> None:
-        """The chunk has this number among the `across` that lie side by side. The warp has `rows` that exist."""
+        """The chunk has this number among the `across` that lie side by side. The matrix has `rows` from its top on."""
         kb, pipeline, lanes = self.kb, self.exchange.pipeline, self.kb.target.warp_size
         results = {x: self._butterfly(x.partial.combine, totals) for x, totals in self._held.items() if x.partial}
         together = ix.content(self.exchange.slots[0].shape[-1]) // self.columns

@@ -343,7 +343,7 @@ class Chunks:
                 self._define_row(next_top, number)
                 issue_all(kb, self.each_pass, number)
         if self.reductions:
-            rows = kb.let("live_rows", kb.maximum(0, kb.minimum(self.tile.row_end - top, WARP_ROWS)))
+            rows = kb.let("rows_left", self.tile.row_end - top)
             chunk = Chunk(top, functools.partial(self._define_column, left), functools.partial(self._element, top))
             self.reductions.finish_chunk(rows, self.number % self.across, self.across, chunk)
         kb.call(intrinsics.WARP_BARRIER)
