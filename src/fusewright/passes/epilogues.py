@@ -160,7 +160,7 @@ def _direction(node: Node, placement: Placement, is_halved: bool) -> str | None:
 
 def narrowest_cut(
     results: Collection[Node],
-    nodes: Mapping[Node, Placement],
+    nodes: dict[Node, Placement],
     wanted: Collection[Node],
     free: Collection[Node],
     guards: Guards,
