@@ -29,6 +29,7 @@ CASES = {
     "dilated": ((1, 8, 15, 17), (8, 1, 3, 3), half, True, {"padding": 4, "dilation": 4}),
     "dilated along time": ((2, 3, 64), (3, 1, 3), half, False, {"padding": 16, "dilation": 16}),
     "strided and dilated": ((2, 4, 19, 9), (4, 1, 3, 3), half, True, {"stride": 2, "dilation": (2, 3)}),
+    "lengths that differ": ((2, 12, 9), (12, 1, 3), bfloat16, True, {"padding": 5, "dilation": 2}),
     "31 taps": ((3, 6, 40), (6, 1, 31), bfloat16, True, {"padding": 15}),
     "row by row": ((1, 4, 12, 11), (4, 1, 17, 15), half, True, {"padding": 8, "stride": (2, 1)}),
     "padded groups": ((2, 9, 6, 5), (15, 3, 2, 3), half, True, {"padding": 1}),

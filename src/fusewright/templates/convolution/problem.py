@@ -94,7 +94,8 @@ def _used_columns(conv: DirectConv, placements: Sequence[Placement]) -> Index | 
     """The columns that every store is cut to, as a causal convolution's are."""
     column = ix.variable("column", conv.shape[3])
     shared = (x for x in placements[0].when if all(x in other.when for other in placements))
-    return next((column - x for x in shared if ix.varies(x) and not ix.varies(column - x)), None)
+    lengths = (column - x for x in shared if ix.varies(x) and not ix.varies(column - x))
+    return next((n for n in lengths if len(ix.terms(n)) == 1 and ix.nonnegative(n - 1)), None)
 
 
 def _output(scalars: Scalars, node: Node, buffer: Buffer, placement: Placement) -> Output:
@@ -115,7 +116,7 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     placements = [followed[node] for node in fusion.writes]
     y_shape = other.shape if spec.is_weight_gradient else conv.shape
     if not spec.is_weight_gradient and (columns := _used_columns(conv, placements)):
-        cut, y_shape = ix.variable("column", conv.shape[3]) - columns, (*y_shape[:3], guards.extent(columns))
+        cut, y_shape = ix.variable("column", conv.shape[3]) - columns, (*y_shape[:3], columns)
         placements = [Placement(at, tuple(x for x in when if x != cut)) for at, when in placements]
     scalars = Scalars(fusion.reads, fusion.writes, guards, [conv])
     outputs = tuple(map(functools.partial(_output, scalars), fusion.writes, fusion.writes.values(), placements))

@@ -114,11 +114,12 @@ class SlidingKernel:
         kb, tile, down = self.kb, self.tile, self.down
         images, _, rows, columns = self.y_shape
         strips, steps = self.along.covering(columns), ix.ceil_div(rows, down.period * down.spacing)
-        strips = strips if len(ix.terms(strips)) == 1 and ix.nonnegative(strips - 1) else self.guards.extent(strips)
         length = kb.parameter("chunk_steps", ix.ceil_div(steps, tile.chunks), least=1)
         chunks = kb.parameter("chunks", tile.chunks, least=1)
         count = images * tile.chunks * down.spacing * strips
         require_few(count, self.guards)
+        if len(ix.terms(strips)) > 1 or not ix.nonnegative(strips - 1):  # else the algebra can drop the strips' masks
+            strips = kb.parameter("strips", strips, least=1)
         self.parts = self.problem.parts or tile.parts
         items, stride = kb.parameter("items", count), kb.parameter("item_stride", self.parts * tile.ways)
         first = kb.let("first_item", kb.select(self.is_active, self.part * tile.ways + self.way, items))
