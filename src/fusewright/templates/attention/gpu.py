@@ -9,9 +9,10 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import host
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.nodes import Node
+from fusewright.ir.nodes import Check, Node
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import scalars_in
 from fusewright.kernel.logic import at_most, equal
 from fusewright.kernel.mma import WARPGROUP_WARPS
 from fusewright.kernel.pipeline import warp_roles
@@ -59,6 +60,7 @@ class GpuAttention(Configured):
         pipelines = Pipelines(kb, problem, tile, self.staged)
         scratch = kb.scratch(dt.int64, 2)
         is_uneven = any((*spec.lengths, *spec.window, spec.mask)) and problem.skips and spec.split_kv == 1
+        kb.wait_for_earlier_kernels()
         for consumes in warp_roles(kb, at_most(kb.warp, tile.warps - 1), registers):
             if consumes:
                 Consumer(scheduler, pipelines, kb.let("consumer_warp", kb.warp, tile.warps)).run()
@@ -69,6 +71,8 @@ class GpuAttention(Configured):
         # With an assertion anywhere in a kernel, each async MMA waits for the last. Only decoding can afford that.
         reports_later = pipelines.is_async and tile.warps > WARPGROUP_WARPS
         program = kb.program(blocks, failure_flag=scratch[1] if reports_later else None)
+        if not is_uneven and not any(isinstance(node, Check) for node in scalars_in(program.body)):
+            program = replace(program, scratch=None, failure_flag=None)  # and so it can be launched with PDL
         code = code_generator(target).generate(program, name)
         if code.reporter or not code.scratch:
             return code

@@ -157,6 +157,7 @@ class Producer:
                 kb.break_if(is_last)
             stationary.advance()
             kb.assign(count, count + 1)
+        kb.launch_dependents()
         kb.call(intrinsics.WAIT_FOR_COPIES)
 
     def _steps(self, tile: Tile, span: Span) -> Steps:
