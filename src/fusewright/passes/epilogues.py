@@ -188,6 +188,13 @@ def narrowest_cut(
     return [node for node in nodes if best in spans.get(node, ()) or (node in free and node in needed)]
 
 
+def likely_stored(claim: Claim, users: Mapping[Node, Sequence[Node]], free: Collection[Node], guards: Guards) -> Node:
+    """The last node that an epilogue will store. One of the `free` nodes, which are stored anyway, comes first."""
+    wanted = [node for node in claim.nodes if node in free or any(user not in claim.nodes for user in users[node])]
+    cut = narrowest_cut(claim.matmuls, claim.nodes, wanted, free, guards)
+    return next((node for node in reversed(cut) if node in free), cut[-1])
+
+
 def _looked_up(claim: Claim, users: Mapping[Node, Sequence[Node]], stored: Collection[Node]) -> list[Node]:
     """What an epilogue broadcasts after checking indices, such as routing weights or the rows that it scatters to.
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from fusewright.fusion.ordering import inverted
 from fusewright.ir import dtypes as dt
 from fusewright.ir.graph import Graph, toposort
 from fusewright.ir.nodes import Conv, Gemv, Matmul, Node
 from fusewright.ops import casts, linalg, reductions, views
 from fusewright.ops.array import Array
-from fusewright.passes.epilogues import Claim, assume_halves, claims, transposed, with_epilogues
+from fusewright.passes.epilogues import Claim, assume_halves, claims, likely_stored, transposed, with_epilogues
 from fusewright.passes.implicit_gemm import expand_convolutions
 from fusewright.passes.operands import Operands
 from fusewright.passes.rewriting import Context, Rewriter
@@ -37,6 +38,7 @@ def _as_reduction(node: Matmul, rewriter: Rewriter) -> Array | None:
 def _oriented(graph: Graph, context: Context) -> Graph:
     """Transposes matmuls, so that a pair's shared operand is A, or else so that the result's rows are contiguous."""
     rewriter, guards, stored = Rewriter(graph, context), context.guards, {*graph.results, *graph.stored}
+    users = inverted({node: node.args for node in toposort(graph.results)})
 
     def is_better_transposed(claim: Claim) -> bool:
         first, *others = claim.matmuls
@@ -44,8 +46,7 @@ def _oriented(graph: Graph, context: Context) -> Graph:
             return False
         if others or first.spec.grouped == "rows":
             return not all(can_pair(first, other) for other in others)
-        nodes = list(reversed(claim.nodes))
-        last = next((node for node in nodes if node in stored), nodes[0])
+        last = likely_stored(claim, users, stored, guards)
         address = rewriter.layouts.likely_buffer(last).address(claim.nodes[last].at)
         return step(address, "row", guards) == 1 != step(address, "column", guards)
 

@@ -37,6 +37,8 @@ _MOST_DEQUANTIZED_LINES = 128
 _WORKING_REGISTERS = {"async": 44, "sync": 88, "simt": 88}
 #: A consumer's and a producer's registers, by the number of consumers, and for two whose producer's threads load.
 _REGISTERS_WITH_TMA, _REGISTERS_WITH_COPIES = {2: (232, 40), 3: (160, 32)}, (208, 88)
+#: With more steps than this, three consumers lose if their MMAs wait for the epilogue's loads.
+_FEW_STEPS = 6
 #: From here on, a length no longer changes which tile is best.
 _LONG = 16384
 
@@ -202,7 +204,9 @@ def candidates(shape: Shape, target: Target) -> Iterator[TileConfig]:
         fits = stage_count(shape, tile, target) >= 2 and spare_registers(shape, tile, target, False) >= 0
         if tile.consumers > 2:  # each has few registers, which must also hold a chunk of the epilogue's inputs
             in_chunk = shape.loaded_bytes * WARP_ROWS * LEAST_COLUMNS // (4 * target.warp_size)
-            fits = fits and spare_registers(shape, tile, target, is_deferred(shape, tile, target)) >= in_chunk
+            has_room = spare_registers(shape, tile, target, is_deferred(shape, tile, target)) >= in_chunk
+            waits = shape.loaded_bytes and shape.steps > _FEW_STEPS and not is_deferred(shape, tile, target)
+            fits = fits and has_room and not waits
         if fits and tile.width % (LEAST_COLUMNS * shape.matmuls) == 0 and _can_load(shape, tile):
             yield tile
             if can_share and shape.rows > tile.rows and tile.columns >= _LEAST_MULTICAST_LINES:

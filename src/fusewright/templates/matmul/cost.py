@@ -25,6 +25,8 @@ _TRANSPOSED_TF32_SPEED = 0.8
 _LINE_CYCLES = {"async copy": 2.7, "dequantized": 4.5, "computed": 14}
 #: A producer thread has registers for the addresses of this many async copies.
 _MOST_COPIES = 16
+#: MMAs take longer with one consumer. Three read more shared memory, which costs clock rate in a long run of kernels.
+_BY_CONSUMERS = {1: 1.064, 2: 1, 3: 1.04}
 #: An epilogue's instructions take longer with fewer warps to hide their latency, by the consumers that share a tile.
 _BY_SHARERS = {1: 1.43, 2: 1, 3: 0.75}
 #: About how many windows contain each of a convolution's inputs.
@@ -74,24 +76,23 @@ def _step_cycles(shape: Shape, tile: TileConfig, share: float, target: Target) -
     if shape.mma != "async":  # a warp's own loads of its operands weigh on it
         overhead = (1 + 12 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1 if tile.consumers > 1 else 1.25)
         return _either(area / _warp_rate(shape) * overhead, loading)
-    multiplying = area / _ASYNC_RATE * (0.283 + 0.5 * share) * (1 if tile.consumers > 1 else 1.064)
+    multiplying = area / _ASYNC_RATE * (0.283 + 0.5 * share) * _BY_CONSUMERS[tile.consumers]
     multiplying += 0.625 * (tile.rows + config.loaded_columns(shape, tile))
     from_shared = 1.17 * tile.blocks * tile.sharers * (WARPGROUP_ROWS + tile.width)
     return _either(multiplying, from_shared, loading, 256 / (config.stage_count(shape, tile, target) - 1))
 
 
-def _tile_cycles(shape: Shape, tile: TileConfig, main: float, target: Target) -> tuple[float, float]:
+def _tile_cycles(shape: Shape, tile: TileConfig, main: float) -> tuple[float, float]:
     """The cycles of one epilogue, and those from one tile's start to the next one's.
 
-    MMAs keep the register file busy, so an epilogue hides little behind them. Its loads hold up a consumer that also
-    has MMAs to issue.
+    MMAs keep the register file busy, so an epilogue hides little behind them. Only ping-pong hides its loads.
     """
     elements, stored = min(tile.rows, shape.rows) * tile.columns / shape.matmuls, shape.stored_bytes
     arithmetic = (0.0089 * shape.epilogue_instructions + 0.0056 * shape.exchanged_bytes) * _BY_SHARERS[tile.sharers]
     end = elements * (arithmetic + 0.0246 * stored + 0.0472 * shape.loaded_bytes)
     if tile.is_ping_pong:
         return end, max(main + 0.67 * end, (main + end) / 2)
-    return end, main + end + 0.018 * elements * shape.loaded_bytes * config.is_deferred(shape, tile, target)
+    return end, main + end + 0.018 * elements * shape.loaded_bytes
 
 
 def microseconds(shape: Shape, tile: TileConfig, target: Target) -> float:
@@ -101,7 +102,7 @@ def microseconds(shape: Shape, tile: TileConfig, target: Target) -> float:
         waves = max(1, count / target.sm_count + 0.5)
     steps = shape.density * math.ceil(shape.steps / shape.split_k)
     main = steps * _step_cycles(shape, tile, count / waves / target.sm_count, target)
-    end, period = _tile_cycles(shape, tile, main, target)
+    end, period = _tile_cycles(shape, tile, main)
     results = shape.batch * shape.rows * shape.columns * shape.split_k
     short, long = sorted((shape.rows, shape.columns * shape.matmuls))
     lines = short + long / (_WINDOW_OVERLAP if shape.has_windows else 1)
