@@ -1,4 +1,4 @@
-"""Times matmuls and convolutions: our kernels, the choice between them and the library's, and the fused loss."""
+"""Times matmuls and convolutions: our kernels beside hand-written ones, models' layers, and the fused loss."""
 
 import argparse
 import concurrent.futures
@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from workloads import NHWC, Workload, bf16, f32, randn
 
 import fusewright as fw
-from fusewright.torch import Explanation
 
 OURS = {"library_calls": False}
 
@@ -138,28 +137,25 @@ def model_workloads() -> list[Workload]:
     ]
 
 
-def _share_of_choices(numbers, compiled, gpu) -> list[dict]:
+def _share_of_layers(numbers, compiled, gpu) -> list[dict]:
     """Times one worker's layers. The workers compile in parallel, and then use the GPU one at a time."""
     torch.set_grad_enabled(False)
     torch._dynamo.config.recompile_limit = 64
     ready = []
     try:
         for number in numbers:
-            work, explanation = model_workloads()[number], Explanation()
+            work = model_workloads()[number]
             settings = {
                 "apart": {"options": {"pattern_matcher": False, "shape_padding": False}},  # keeps eager's library call
                 "inductor": {},
-                "chosen": {"backend": explanation._backend(None)},
-                "forced": {"backend": "fusewright", "options": OURS},
+                "fusewright": {"backend": "fusewright", "options": OURS},
             }
             functions = {label: torch.compile(work.fn, dynamic=False, **given) for label, given in settings.items()}
             args = work.inputs("cuda")
             assert all(chains.error(function(*args), work.fn(*args)) < 2e-2 for function in functions.values()), (
                 work.name
             )
-            ready.append(
-                ({"name": work.name, "number": number, "library": bool(explanation.fallbacks)}, work, functions)
-            )
+            ready.append(({"name": work.name, "number": number}, work, functions))
         torch.cuda.synchronize()
     finally:
         compiled.wait()
@@ -176,11 +172,11 @@ def _share_of_choices(numbers, compiled, gpu) -> list[dict]:
     return [row for row, *_ in ready]
 
 
-def choices(workers: int) -> list[dict]:
+def layers(workers: int) -> list[dict]:
     context, numbers = multiprocessing.get_context("spawn"), range(len(model_workloads()))
     with context.Manager() as manager, concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
         shared = manager.Barrier(workers), manager.Lock()
-        shares = [pool.submit(_share_of_choices, numbers[first::workers], *shared) for first in range(workers)]
+        shares = [pool.submit(_share_of_layers, numbers[first::workers], *shared) for first in range(workers)]
         return sorted((row for share in shares for row in share.result()), key=lambda row: row["number"])
 
 
@@ -222,9 +218,9 @@ def loss(tokens: int = 8192, width: int = 2048, classes: int = 128256) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["kernels", "choices", "loss"])
+    parser.add_argument("part", choices=["kernels", "layers", "loss"])
     parser.add_argument("--tuned", action="store_true", help="add Inductor's max-autotune to the kernels' peers")
-    parser.add_argument("--workers", type=int, default=10, help="how many processes compile the choices")
+    parser.add_argument("--workers", type=int, default=10, help="how many processes compile the layers")
     parser.add_argument("--turns", type=int, default=101, help="how many times each contender is timed on a CPU")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     options = parser.parse_args()
@@ -234,7 +230,7 @@ def main() -> None:
     else:
         found = {
             "hardware": timing.hardware("cuda"),
-            "rows": choices(options.workers) if options.part == "choices" else loss(),
+            "rows": layers(options.workers) if options.part == "layers" else loss(),
         }
     if options.json:
         options.json.write_text(json.dumps(found, indent=1))

@@ -28,7 +28,7 @@ RUNS = {
     "sweep": "sweep.py",
     "by_hand": "by_hand.py",
     "products-kernels": "products.py kernels",
-    "products-choices": "products.py choices",
+    "products-layers": "products.py layers",
     "products-loss": "products.py loss",
     "attention": "attention.py causal decode shapes memory",
     "flex": "attention.py flex",

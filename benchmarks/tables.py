@@ -164,19 +164,15 @@ def matmuls(results: dict) -> Table:
     return lines
 
 
-def choices(results: dict) -> Table:
+def layers(results: dict) -> Table:
     def over_baseline(row: dict, label: str) -> float:
         return row["speedups"][label] if "speedups" in row else row["apart"] / row[label]
 
-    run = results["products-choices"]
-    lines = [[title("products-choices", run), "layers", "speedup by default", "with library calls off", "Inductor's"]]
-    lines[0].append("over 3% behind Inductor")
-    for name, is_library in (("our kernel is chosen", False), ("the library is chosen", True)):
-        rows = [row for row in run["rows"] if row["library"] == is_library]
-        cells = [spread(over_baseline(row, label) for row in rows) for label in ("chosen", "forced", "inductor")]
-        behind = [row["name"] for row in rows if over_baseline(row, "inductor") > 1.03 * over_baseline(row, "chosen")]
-        lines.append([name, str(len(rows)), *cells, "; ".join(behind) or "none"])
-    return lines
+    run = results["products-layers"]
+    rows, head = run["rows"], [title("products-layers", run), "speedup", "Inductor's", "over 3% behind Inductor"]
+    cells = [spread(over_baseline(row, label) for row in rows) for label in (OURS, "inductor")]
+    behind = [row["name"] for row in rows if over_baseline(row, "inductor") > 1.03 * over_baseline(row, OURS)]
+    return [head, [f"{len(rows)} layers", *cells, "; ".join(behind) or "none"]]
 
 
 def loss(results: dict) -> Table:
@@ -422,7 +418,7 @@ def headlines(results: dict) -> Table:
 TABLES = {
     table.__name__: table
     for table in (
-        chains, sweep, by_hand, matmuls, choices, loss, attention, flex_attention, attention_shapes, attention_memory,
+        chains, sweep, by_hand, matmuls, layers, loss, attention, flex_attention, attention_shapes, attention_memory,
         cudnn_norms, cudnn_host, irregular, few_rows, decode, cpu_decode, models, first_steps, usage, cpu, latency,
         planning, headlines,
     )

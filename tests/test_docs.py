@@ -102,9 +102,9 @@ def drawn(name, ours, inductor, share):
             "| softmax and cross-entropy | 2 | 60% | 40% | 2.00 | 1.00 | 1.00 |",
         ),
         (
-            "products-choices",
-            {"rows": [{"name": "layer", "library": False, "apart": 12, "chosen": 6, "forced": 8, "inductor": 4}]},
-            "| our kernel is chosen | 1 | 2.00 | 1.50 | 3.00 | layer |",
+            "products-layers",
+            {"rows": [{"name": "layer", "apart": 12, "fusewright": 6, "inductor": 4}]},
+            "| 1 layers | 2.00 | 3.00 | layer |",
         ),
     ],
 )
