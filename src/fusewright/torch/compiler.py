@@ -139,6 +139,7 @@ def backend(
     With `options={"eager_random": True}`, dropout runs in PyTorch and so draws exactly eager's numbers.
     The options "tune", which `mode="max-autotune"` also sets, and "batch_invariant" are those of `fw.jit`.
     With "library_calls" off, every matmul, convolution and attention is ours, even where PyTorch's would be faster.
+    With it on, cuBLAS and cuDNN take the matmuls and convolutions on sm_90 too.
     With "fuse_attention", a softmax between two matmuls becomes an attention, which rounds in other places.
     With "cuda_graphs", which `mode="reduce-overhead"` sets, calls whose sizes repeat are replayed as CUDA graphs.
     """
