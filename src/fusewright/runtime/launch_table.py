@@ -1,8 +1,8 @@
 """The host programs of consecutive plan calls as one flat table, for fixed sizes, which a loop in C++ runs.
 
 Memory is a list of slots. The inputs have the first ones, and the table's owner allocates the others when a step asks.
-Small temporaries share one slot, the arena. All else is allocated and freed in the plans' own order, so the peak
-memory stays theirs. A table holds no address of any array, so any thread may run it on any stream.
+Small temporaries share one slot, the arena. All else is allocated in the plans' own order, and the peak memory stays
+theirs. A table holds no address of any array, so any thread may run it on any stream.
 """
 
 from __future__ import annotations
@@ -106,7 +106,7 @@ class Memory:
     allocation: Allocation | None = None
     size: int = 0
     slot: int = 0
-    offset: int | None = None  # in the arena, if it is there
+    offset: int | None = None  # in the slot's memory, unless the slot was allocated for it
     last_step: int = -1
     is_written: bool = False
 
@@ -139,6 +139,57 @@ class LaunchTable(NamedTuple):
     steps: array.array[int]
     allocations: Sequence[Allocation | None]  # by slot; None for an input's
     commands: Sequence[Command]  # in running order
+
+
+class _Slots:
+    """Gives each memory its slot, and writes the steps that allocate and free.
+
+    A temporary that has ended is kept for a later one of its size, while the bytes that the table holds stay within
+    their peak so far. Inputs are only ever freed, so that cannot raise the caller's peak either.
+    """
+
+    def __init__(self, inputs: int) -> None:
+        self.words: list[int] = []
+        self._arena, self._arena_slot = _Arena(), inputs
+        self._allocations: list[Allocation | None] = [None] * (inputs + 1)
+        self._ended_inputs: list[Memory] = []
+        self._spare: list[Memory] = []  # oldest first
+        self._live_bytes = self._peak_bytes = 0
+
+    def place(self, memory: Memory, is_result: bool) -> None:
+        start = None if is_result else self._arena.take(memory.size)
+        if start is not None:
+            memory.slot, memory.offset = self._arena_slot, start
+            return
+        self._live_bytes += memory.size
+        self._peak_bytes = max(self._peak_bytes, self._live_bytes)
+        donor = None if is_result else next((x for x in reversed(self._spare) if x.size == memory.size), None)
+        if donor:
+            self._spare.remove(donor)
+            memory.slot, memory.offset = donor.slot, 0
+            return
+        freed, self._ended_inputs = self._ended_inputs, []  # a free matters only to the next allocation
+        while self._live_bytes + sum(x.size for x in self._spare) > self._peak_bytes:
+            freed.append(self._spare.pop(0))
+        memory.slot = len(self._allocations)
+        self._allocations.append(memory.allocation)
+        self.words += *(word for x in freed for word in (_FREE, x.slot)), _ALLOCATE, memory.slot
+
+    def release(self, memory: Memory) -> None:
+        if memory.slot < self._arena_slot:
+            self._ended_inputs.append(memory)
+        elif memory.slot == self._arena_slot:
+            self._arena.give_back(memory.offset or 0)
+        else:
+            self._live_bytes -= memory.size
+            self._spare.append(memory)
+
+    def table(self, commands: Sequence[Command]) -> LaunchTable:
+        first = []
+        if self._arena.size:
+            self._allocations[self._arena_slot] = Allocation((self._arena.size,), (1,), dt.uint8)
+            first = [_ALLOCATE, self._arena_slot]
+        return LaunchTable(array.array("q", [*first, *self.words, _END]), self._allocations, commands)
 
 
 class TableBuilder:
@@ -178,30 +229,17 @@ class TableBuilder:
         for memory in (*self.inputs, *(step for step in self._steps if isinstance(step, Memory))):
             if memory not in results:
                 ending[memory.last_step].append(memory)
-        arena, arena_slot, words = _Arena(), len(self.inputs), list[int]()
-        allocations: list[Allocation | None] = [None] * (arena_slot + 1)
-        frees: list[int] = []  # they matter only to the next allocation
+        slots = _Slots(len(self.inputs))
         for position, step in enumerate((None, *self._steps), -1):
             if isinstance(step, Memory):
-                step.offset = None if step in results else arena.take(step.size)
-                step.slot = len(allocations) if step.offset is None else arena_slot
-                if step.offset is None:
-                    allocations.append(step.allocation)
-                    words += *frees, _ALLOCATE, step.slot
-                    frees.clear()
+                slots.place(step, step in results)
             elif step:
                 command, buffers = step
-                words += _RUN, command.encoded.buffer_info()[0], len(buffers)
-                words += (word for memory in buffers for word in (memory.slot, memory.offset or 0))
+                slots.words += _RUN, command.encoded.buffer_info()[0], len(buffers)
+                slots.words += (word for memory in buffers for word in (memory.slot, memory.offset or 0))
             for memory in ending[position]:
-                if memory.offset is None:
-                    frees += _FREE, memory.slot
-                else:
-                    arena.give_back(memory.offset)
-        if arena.size:
-            allocations[arena_slot] = Allocation((arena.size,), (1,), dt.uint8)
-            words[:0] = _ALLOCATE, arena_slot
-        return LaunchTable(array.array("q", [*words, _END]), allocations, self.commands)
+                slots.release(memory)
+        return slots.table(self.commands)
 
 
 def input_records(ranges: Mapping[int, tuple[int, int]], written: Collection[int]) -> Iterator[tuple[int, ...]]:

@@ -68,7 +68,7 @@ class TensorTable:
         raise ToolchainError("PyTorch has allocated a tensor whose address cannot be read.")
 
     def tensor(self, memory: Memory, slots: Sequence[Any]) -> Any:
-        """The tensor in a slot, or a view of a temporary in the arena."""
+        """The tensor in a slot, or a view of a temporary that shares its slot."""
         if memory.offset is None or memory.allocation is None:
             return slots[memory.slot]
         shape, strides, dtype = memory.allocation
