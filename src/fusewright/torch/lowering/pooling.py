@@ -128,7 +128,9 @@ def _maximum(x: Array, windows: _Windows) -> Result:
 
 def _maximum_backward(g: Array, indices: Array, windows: _Windows) -> Array:
     def share(taps: Taps, chosen: list[Array]) -> Array:
-        return where(taps.read(indices, chosen) == _flat(taps.own, windows), casts.widen(taps.read(g, chosen)), 0)
+        own = _flat(taps.own, windows)  # in 32 bits, unless the plane is huge
+        is_chosen = casts.convert(taps.read(indices, chosen), own.dtype) == own
+        return where(is_chosen, casts.widen(taps.read(g, chosen)), 0)
 
     return _sum_over_windows(g, windows, share)
 

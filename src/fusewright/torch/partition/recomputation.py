@@ -240,7 +240,12 @@ def _backward_users(node: fx.Node) -> list[fx.Node]:
 def _widened(cast: fx.Node, add: _Add) -> fx.Node | None:
     old, new = cast.args[0].meta["val"], cast.meta["val"]
     is_wider = new.itemsize > old.itemsize and new.device == old.device
-    return add(cast.target, *cast.args, **cast.kwargs) if is_wider else None
+    if not is_wider:
+        return None
+    copy = add(cast.target, *cast.args, **cast.kwargs)
+    # The min cut counts a pointwise result twice, and so might save the copy in place of an operand half its size.
+    copy.meta["partitioner_tag"] = "must_be_in_backward"
+    return copy
 
 
 def _gathered_again(gather: fx.Node, add: _Add) -> fx.Node | None:
