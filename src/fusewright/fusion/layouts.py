@@ -1,5 +1,6 @@
 """The order of axes in memory. A result follows its operands, so channels-last stays channels-last."""
 
+import functools
 from collections.abc import Sequence
 
 from fusewright.ir import index as ix
@@ -26,6 +27,15 @@ def _operand_like(node: Attention) -> Node | None:
     if result.kind != "weighted" or spec.split_kv > 1 or (spec.side and spec.pages):
         return None
     return node.args[QUERY if not spec.around(result).side else KEY if result.factor == QUERY else VALUE]
+
+
+def _source_axis(node: Node, axis: int) -> int | None:
+    """The axis of the node's arguments that runs along this one, if it is easy to tell."""
+    if isinstance(node, nodes.Permute):
+        return node.axes[axis]
+    if isinstance(node, Reshape):
+        return len(node.args[0].shape) - 1 if axis == len(node.shape) - 1 and node.args[0].shape else None
+    return axis if isinstance(node, nodes.Elementwise | nodes.Pad | Copy) else None
 
 
 class Layouts:
@@ -57,8 +67,25 @@ class Layouts:
             order = self._graph.orders.get(output) or order
         elif isinstance(tag, InOrder) and tag.pitch:
             order, room[tag.axes[-1]] = tag.axes, tag.pitch
+        elif node in self._pieces and not isinstance(tag, InOrder):
+            order = sorted(order, key=lambda axis: axis == self._pieces[node])
         spare = ix.product(room) - ix.product(node.shape)
         return Buffer(name, node.dtype, node.shape, dense_strides(room, order), spare=spare)
+
+    @functools.cached_property
+    def _pieces(self) -> dict[Node, int]:
+        """The pieces of concatenations, each with its axis that is innermost in the output that they go to."""
+        graph, pieces = self._graph, dict[Node, int]()
+        moving = ((graph.outputs[at], order) for at, order in graph.orders.items())
+        wanted = {node: axis for node, order in moving for axis in order if node.shape[axis] != 1}
+        for node in reversed(toposort(wanted)):
+            if node not in wanted:
+                continue
+            if isinstance(node, nodes.Pad):
+                pieces.setdefault(node.args[0], wanted[node])
+            if (axis := _source_axis(node, wanted[node])) is not None:
+                wanted |= {arg: axis for arg in node.args if arg not in wanted}
+        return {node: axis for node, axis in pieces.items() if node.shape[axis] != 1}
 
     def likely_buffer(self, node: Node) -> Buffer:
         """The buffer that the node will probably have if it is materialised. Only speed may depend on that."""
