@@ -36,6 +36,8 @@ from fusewright.templates.scatter.problem import MOST_BIN_BYTES
 _FEW_VALUES, _FEW_COMPARISONS = 8, 1 << 20
 #: Private bins take each column separately, so they suit rows of at most this many.
 _FEW_COLUMNS = 4
+#: On a GPU they also suit up to this many values in all, for which a sort's launches take longer than the work.
+_FEW_BINNED = 1 << 16
 #: A set of private bins gets at least this many values, on a GPU and on the CPU.
 _GPU_PART, _CPU_PART = 256, 1 << 15
 #: This many sets of bins are enough for all of a CPU's threads.
@@ -229,7 +231,9 @@ def _without_sorting(flat: _Scatter) -> Array | None:
     if is_gpu and (guards.prefers(flat.count, _FEW_VALUES) or guards.prefers(comparisons, _FEW_COMPARISONS)):
         return flat.by_comparing()
     bin_bytes = flat.targets * flat.values.dtype.itemsize
-    if guards.prefers(flat.inner, _FEW_COLUMNS) and guards.at_most(bin_bytes, MOST_BIN_BYTES):
+    is_narrow = guards.prefers(flat.inner, _FEW_COLUMNS)
+    is_small = is_gpu and not is_narrow and guards.prefers(flat.count * flat.inner, _FEW_BINNED)
+    if (is_narrow or is_small) and guards.at_most(bin_bytes, MOST_BIN_BYTES):
         parts = _parts(flat)
         return flat.by_bins(parts) if is_gpu or parts != 1 else None
     return None
