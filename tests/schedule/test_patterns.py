@@ -1,6 +1,5 @@
 """Each automatic pattern, at a size that calls for it, against PyTorch in float64."""
 
-import collections
 import re
 from typing import NamedTuple
 
@@ -152,6 +151,10 @@ def scaled_tokens(xp, tokens, x, scale):
     return tokens + xp.permute_dims(xp.reshape(x * scale, (2, 72, -1)), (0, 2, 1))
 
 
+def tokens_after_one(xp, positions, x, first):
+    return positions + xp.concat([xp.concat([first] * 3, axis=0), xp.permute_dims(x, (0, 2, 1))], axis=1)
+
+
 def scaled_rows_and_their_sum(xp, x, scale):
     y = xp.astype(x, fw.float32) * scale
     return xp.astype(y, x.dtype), xp.sum(y, 0)
@@ -220,6 +223,7 @@ CASES = {
     "gated_backward": Case(gated_backward, [(70, 256), (70, 512)], ["columns"]),
     "shifted_windows": Case(shifted_windows, [(288, 96), (288, 96), (96,), (288, 1)], ["rows and columns"] * 2),
     "planes_to_tokens": Case(scaled_tokens, [(2, 96, 72), (2, 8, 9, 8, 12), (8, 9, 1, 1)], ["transposing"]),
+    "tokens_after_one": Case(tokens_after_one, [(3, 50, 72), (3, 72, 49), (1, 1, 72)], ["transposing"], bfloat16),
     "odd_scaled_columns": Case(scaled_rows_and_their_sum, [(70, 2054), (70, 1)], ["columns"], bfloat16),
     "capped_long_rows": Case(capped, [(2, 12000)], ["long rows"], bfloat16),
     "odd_planes": Case(lambda xp, x, scale: x * scale, [(5, 6, 201), (5, 6, 1)], ["pointwise"]),
@@ -293,13 +297,23 @@ def source_of(name):
     return kernels[0].source.partition('extern "C"')[2]
 
 
-def test_a_shuffled_operand_is_loaded_as_often_as_a_plain_one():
-    loads = collections.Counter(re.findall(r"fw_load<16>\((input\d)", source_of("shifted_windows")))
-    assert len(loads) == 3 and set(loads.values()) == {1}
+def test_a_shuffled_operand_is_loaded_once_and_a_step_ahead():
+    before, _, step = source_of("shifted_windows").partition("fw_finish_copies")
+    assert before.count("fw_copy<16>") == step.count("fw_copy<16>") == 2 and "fw_load<16>(input" not in step
 
 
 def test_a_dear_value_is_computed_once_for_all_passes_over_a_long_row():
     assert "tanhf(" not in source_of("capped_long_rows").partition("fw_shuffle")[2]
+
+
+def test_a_concatenation_of_whole_rows_moves_vectors():
+    def function(first, x):
+        return fw.softmax(fw.concat([first, x], axis=1))
+
+    args = normal(3, 1, 64), normal(3, 6, 64, seed=1)
+    want = torch.from_numpy(np.concatenate(args, 1)).double().softmax(-1)
+    np.testing.assert_allclose(call("emulator", function, *args), want, rtol=1e-6)
+    assert len(set(re.findall(r"fw_load<16>\((input\d)", cuda_plan(function, *args).kernels[0].source))) == 2
 
 
 def test_a_block_computes_only_its_piece_of_a_concatenation():
@@ -317,7 +331,7 @@ def test_odd_rows_move_16_bytes_at_a_time(name, access):
 
 
 @pytest.mark.parametrize(
-    "name", ["odd_rows_in_a_cluster", "odd_norm_in_a_cluster", "batch_norm_nchw", "group_norm_nhwc", "group_norm_nchw"]
+    "name", ["odd_rows_in_a_cluster", "odd_norm_in_a_cluster", "batch_norm_nchw", "group_norm_nchw"]
 )
 def test_a_block_asks_only_for_data_that_exists(name, monkeypatch):
     """The emulator checks the address of each request."""

@@ -30,8 +30,11 @@ def saved_by(function, *args):
 @pytest.mark.sampled(2)
 def test_a_max_pool_breaks_ties_as_eager_does(name, hardware):
     x = torch.randint(-2, 3, (2, 8, 9, 10), device=hardware).float()
-    x[x == -2], x[0, :, 3:5, 4] = -math.inf, math.nan
-    x = x.contiguous(memory_format=torch.channels_last) if len(name) % 2 else x
+    x[0, :, 3:5, 4] = math.nan
+    if len(name) % 2:  # with this layout, eager's GPU kernel gives a window of -inf an index outside it
+        x = x.contiguous(memory_format=torch.channels_last)
+    else:
+        x[x == -2] = -math.inf
     agrees(POOLS[name], x.requires_grad_())
 
 
@@ -66,3 +69,23 @@ def test_a_transposed_residual_stream_gets_rows_unless_it_is_returned(returns_st
     explanation = agrees(layers, *(x.half() for x in args), options={"library_calls": False}, tolerance=1e-2)
     patterns = [kernel._pattern for kernel in explanation.kernels if "matmul" not in kernel._pattern]
     assert returns_stream or not any("columns" in pattern for pattern in patterns[1:]), patterns
+
+
+@pytest.mark.usefixtures("emulated_torch")
+def test_a_matmul_stores_its_piece_in_the_order_of_the_concatenation():
+    def joined(a, b, other):
+        return torch.stack([(a @ b).mT, other], 2)
+
+    args = torch.randn(6, 32, 49), torch.randn(6, 49, 49), torch.randn(6, 49, 32)
+    explanation = agrees(joined, *args, options={"library_calls": False}, tolerance=1e-4)
+    assert {buffer.strides[-1] for buffer in explanation.kernels[-1]._code.buffers} == {1}
+
+
+def test_a_norm_saves_its_input_before_it_is_widened(hardware):
+    def layer(x, w):
+        h = x @ w + x @ w.T + x.flip(0) @ w
+        return h + F.layer_norm(h.float(), (32,)).to(x.dtype) @ w
+
+    x, w = (torch.randn(*n, 32, device=hardware).div(6).bfloat16().requires_grad_() for n in [(4, 60), (32,)])
+    assert {kept.dtype for kept in saved_by(layer, x, w) if kept.shape == x.shape} == {torch.bfloat16}
+    agrees(layer, x, w, theirs=None, tolerance=5e-2)

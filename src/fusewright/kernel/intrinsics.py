@@ -128,6 +128,8 @@ STORE_REMOTE = Intrinsic("store_remote", ("constant", "address", "array", "value
 ASYNC_COPY = Intrinsic("async_copy", ("constant", "address", "address", "value"))
 #: As ASYNC_COPY, where the last operand is how many of the bytes are copied. The others become zeros.
 ASYNC_COPY_PREFIX = Intrinsic("async_copy_prefix", ("constant", "address", "address", "value"))
+#: As ASYNC_COPY, with no condition, and into any shared buffer. Unlike a `Move`, no barrier waits for it.
+COPY = Intrinsic("copy", ("constant", "address", "address"))
 WAIT_FOR_COPIES = Intrinsic("finish_copies")
 #: Orders earlier accesses to shared memory by threads before later ones by TMA or an async MMA. Barriers do not.
 PROXY_FENCE = Intrinsic("proxy_fence")

@@ -17,14 +17,15 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Check, Elementwise, Field, Map, Node, Pack, Scatter
 from fusewright.ir.scalars import Bind, Read
 from fusewright.kernel.allreduce import all_reduce, combined, each_element
-from fusewright.kernel.ir import Block, Element, For, If, Program, Store, reads_in
+from fusewright.kernel.ir import Block, Element, For, If, Program, Statement, Store, exchanges, reads_in
+from fusewright.kernel.passes.tails import without_masks
 from fusewright.kernel.passes.vectorize import WORD_BYTES, is_copied_into
 from fusewright.ops.pointwise import PRIMITIVES
 from fusewright.schedule import Verified
 from fusewright.schedule.allreduce import AllReduce
 from fusewright.schedule.inline import own_indices
 from fusewright.schedule.nest import BLOCKS, Loop
-from fusewright.schedule.placed import Placed
+from fusewright.schedule.placed import Placed, in_order
 
 #: The bytes of a thread's loads that are worth registers of their own.
 _MOST_LOADED = 256
@@ -189,8 +190,45 @@ class _Builder:
             finish = fill(accumulators, lambda at: running[at]) + finish
         return start, finish
 
-    def stage(self, placed: Placed) -> tuple[Block, list[_Parts]]:
-        """Its statements, and the parts that belong outside the loops around it."""
+    def shared_loop(self, owner: Placed, depth: int, body: Block) -> For:
+        """A mask that ends every stage's work for the whole block ends the loop instead.
+
+        A loop with barriers is not peeled, and a branch around each stage would keep them from sharing their work.
+        """
+        loop, inside = owner.loops[depth - 1], in_order([inner for at, inner in owner.attached if at >= depth])
+        others = [placed for placed in inside if placed.reduces or not placed.spans]
+
+        def ends_the_loop(mask: Index) -> bool:
+            slope, is_uniform = ix.slope(mask, loop.name), ix.variables(mask) <= {loop.name, *BLOCKS.values()}
+            return bool(slope and ix.nonnegative(slope)) and is_uniform and all(mask in x.masks for x in others)
+
+        is_walk = self.target.is_gpu and loop.binding == "serial" and exchanges(body)
+        until = tuple(filter(ends_the_loop, owner.masks)) if is_walk else ()
+        return For(loop.name, loop.extent, loop.binding, without_masks(body, dict.fromkeys(until)), until, shared=True)
+
+    def in_turn(self, stages: Sequence[Placed]) -> tuple[Block, list[_Parts]]:
+        """The statements of consecutive stages. Independent reductions finish together, and so share their barriers."""
+        body: list[Statement] = []
+        waiting: list[_Parts] = []
+        unfinished: dict[Buffer, Block] = {}
+
+        def finish() -> None:
+            body.extend(filter(None, itertools.chain(*itertools.zip_longest(*unfinished.values()))))
+            unfinished.clear()
+
+        for placed in stages:
+            work, after, outside = self.stage(placed)
+            joins = self.target.is_gpu and placed.reduces and not placed.attached
+            if not joins or any(read.source in unfinished for read in placed.reads):
+                finish()
+            body += work
+            waiting += outside
+            unfinished[placed.dest.source] = after
+        finish()
+        return tuple(body), waiting
+
+    def stage(self, placed: Placed) -> tuple[Block, Block, list[_Parts]]:
+        """Its work, what finishes it if it is a reduction, and the parts that belong outside the loops around it."""
         deepest = max((depth for depth, _ in placed.attached), default=0)
         body = self.work(placed, placed.loops[deepest:])
         waiting: list[_Parts] = []
@@ -198,26 +236,23 @@ class _Builder:
         if placed.spans and not placed.reduces:  # it copies the results of its producer
             body, after = (), body
         for depth in reversed(range(deepest + 1)):
-            producers = [self.stage(inner) for at, inner in placed.attached if at == depth]
-            body = (*(statement for block, _ in producers for statement in block), *body)
-            waiting = [parts for _, outside in producers for parts in outside] + waiting
+            producers, outside = self.in_turn([inner for at, inner in placed.attached if at == depth])
+            body, waiting = (*producers, *body), outside + waiting
             if depth:
-                loop = placed.loops[depth - 1]
                 due = [parts for parts in waiting if parts.spans == 1]
                 waiting = [parts._replace(spans=parts.spans - 1) for parts in waiting if parts.spans > 1]
                 body = (
                     *(statement for parts in due for statement in parts.before),
-                    For(loop.name, loop.extent, loop.binding, body, shared=True),
+                    self.shared_loop(placed, depth, body),
                     *(statement for parts in due for statement in parts.after),
                 )
         if placed.spans:
-            return body, [*waiting, _Parts(before, after, placed.spans)]
-        return (*before, *body, *after), waiting
+            return body, (), [*waiting, _Parts(before, after, placed.spans)]
+        return (*before, *body), after, waiting
 
 
 def build_loops(schedule: Verified) -> Program:
-    builder = _Builder(schedule)
-    body = tuple(statement for placed in schedule.stages for statement in builder.stage(placed)[0])
+    body, _ = _Builder(schedule).in_turn(schedule.stages)
     return Program(
         body, schedule.parallel, schedule.target, schedule.wide_index, schedule.contended, schedule.usual_blocks
     )

@@ -10,13 +10,13 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir import nodes
 from fusewright.ir.buffer import VECTOR_BYTES
-from fusewright.ir.graph import Graph, constant, filled, is_map, toposort
+from fusewright.ir.graph import Graph, constant, cost, filled, is_map, toposort
 from fusewright.ir.nodes import Node, Primitive, Reduce
 from fusewright.ops.online import EXP_SUM, MOMENTS
 from fusewright.ops.pointwise import mapped
 from fusewright.passes.rewriting import Context
 from fusewright.passes.simplify import is_reduction
-from fusewright.schedule.auto.limits import IN_REGISTERS, cluster_for
+from fusewright.schedule.auto.limits import DEAR, IN_REGISTERS, cluster_for
 from fusewright.schedule.inline import regroups
 
 
@@ -34,6 +34,11 @@ def _stored_bytes(node: Node) -> int:
         node = node.args[0]
         size = min(size, node.dtype.itemsize)
     return size
+
+
+def _is_dear(x: Node) -> bool:
+    leaves = {node for node in toposort([x]) if isinstance(node, nodes.Anchor)}
+    return sum(map(cost, toposort([x], leaves))) >= DEAR
 
 
 def _centred(node: Node, total: Reduce) -> tuple[Node, Node] | None:
@@ -126,7 +131,9 @@ def merge_online_reductions(graph: Graph, context: Context) -> Graph:
         size, tiles = _stored_bytes(x), ix.product(first.shape)
         # Rows of odd length can be aligned for vector loads, unless they have weights, as a variance's mostly do.
         access = size * math.gcd(guards.value(x.shape[order[-1]]), 8) if pairs[first][1] else VECTOR_BYTES
-        return bool(cluster_for(size * guards.value(length), guards.value(tiles), target, access, choices.blocks))
+        blocks = cluster_for(size * guards.value(length), guards.value(tiles), target, access, choices.blocks)
+        # A cluster's exchange is slower than an online pass's extra work, unless the maths is already the limit.
+        return bool(blocks) and (blocks == 1 or access < VECTOR_BYTES or _is_dear(x))
 
     pairs = {first: rest for first, rest in pairs.items() if not stays_on_chip(first, rest[0])}
     if not pairs:

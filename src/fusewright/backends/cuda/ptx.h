@@ -117,7 +117,7 @@ template <class V, class T> INLINE void fw_write(T* to, V x) { *(V*)to = x; }
 
 template <int BYTES, class To, class From> INLINE void fw_copy(To to, From from) {
   const u32 place = __cvta_generic_to_shared(to);
-  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place), "l"(from) : "memory");
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(place), "l"(from) : "memory");
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(place), "l"(from), "n"(BYTES) : "memory");
 }
 

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.buffer import VECTOR_BYTES, Buffer, dense_strides
 from fusewright.ir.index import Index
-from fusewright.ir.scalars import Read
+from fusewright.ir.nodes import Node
+from fusewright.ir.scalars import NarrowIndex, Read
 from fusewright.ir.target import SECTOR_BYTES
 from fusewright.kernel import ir
+from fusewright.kernel.intrinsics import COPY, WAIT_FOR_COPIES, Call
 from fusewright.kernel.ir import Barrier, Block, Element, For, If, Prefetch, Program, Statement, Store
+from fusewright.kernel.passes.vectorize import access_width, is_copied_into
 from fusewright.schedule.nest import BLOCKS, THREADS
 
 #: A block asks for the data of the one that is this much further on. Several times as much is slower than none.
 _AHEAD_BYTES = 5 << 20
+#: A kernel that loads less than this many times as much is faster without, and its data is often in L2 already.
+_FEW_AHEAD = 6
+#: Each buffer's share of what the hardware reserves for a block.
+_RESERVED_BYTES = 256
 _BLOCK, _THREAD = BLOCKS["block.x"], THREADS["thread.x"]
 
 
@@ -82,29 +91,95 @@ def _request(load: _Load, program: Program, later: Mapping[str, Index], exists: 
     return For("ahead", rounds, "unroll", (request,)) if rounds > 1 else request
 
 
+def _loads_of_a_step(loop: For) -> list[tuple[int, _Load]]:
+    """The loads that move with a loop, each with the number of the body's statements up to its own."""
+    return [
+        (place, load)
+        for place, statement in enumerate(loop.body, 1)
+        for load in _loads((statement,), masks=loop.until)
+        if loop.name in ix.names(*load.read.at) and all(step.binding == "unroll" for step in load.steps)
+    ]
+
+
 def _next_step(loop: Statement, program: Program) -> Sequence[Statement]:
     if not isinstance(loop, For) or loop.binding != "serial" or not ir.exchanges(loop.body):
         return [loop]
-    found = [
-        (place, load)
-        for place, statement in enumerate(loop.body, 1)
-        for load in _loads((statement,))
-        if loop.name in ix.names(*load.read.at) and all(step.binding == "unroll" for step in load.steps)
-    ]
-    if not found:
+    if not (found := _loads_of_a_step(loop)):
         return [loop]
     later, place = ix.variable(loop.name, loop.extent) + 1, found[-1][0]  # this step's loads go first
     requests = (_request(load, program, {loop.name: later}, later - loop.extent) for _, load in found)
     return [replace(loop, body=(*loop.body[:place], *requests, *loop.body[place:]))]
 
 
+def _slots(load: _Load, program: Program, name: str) -> Element | None:
+    """The thread's own place in shared memory for a load, if an async copy can fill it."""
+    read, vector = load.read, [loop for loop in load.loops if loop.binding == "vector"]
+    is_whole = all(access_width(read, loop.name, loop.extent) == loop.extent for loop in vector)
+    has_lane_masks = any(loop.name in ix.names(*load.masks) for loop in vector)
+    if not is_whole or has_lane_masks or read.when or load.lanes * read.dtype.itemsize not in (4, 8, 16):
+        return None
+    threads = [(THREADS[binding], program.parallel.get(binding, 1)) for binding in reversed(THREADS)]
+    axes = [*((x.name, x.extent) for x in load.steps), *threads, *((x.name, x.extent) for x in vector)]
+    shape = tuple(extent for _, extent in axes)
+    buffer = Buffer(name, read.dtype, shape, dense_strides(shape), space="shared")
+    return buffer[tuple(ix.variable(*axis) for axis in axes)]
+
+
+def _async_copies(load: _Load, slot: Element, step: Mapping[str, Index], exists: Index) -> Statement:
+    values = {loop.name: 0 for loop in load.loops if loop.binding == "vector"} | {**step}
+    size = NarrowIndex((), (), dt.int32, load.lanes * slot.dtype.itemsize)
+    copy = Call(COPY, (size, ir.read_at(slot, values), ir.read_at(load.read, values)))
+    found: Statement = If(ix.conditions([exists, *(ix.substitute(mask, values) for mask in load.masks)]), (copy,))
+    for loop in reversed(load.steps):
+        found = For(loop.name, loop.extent, "unroll", (found,))
+    return found
+
+
+def _fits(slots: Iterable[Element], program: Program) -> bool:
+    """Whether an SM still has the shared memory for all the blocks that it should run."""
+    buffers = {read.source for read in (*slots, *ir.reads_in(ir.scalars_in(program.body)))}
+    size = sum(buffer.static_bytes + _RESERVED_BYTES for buffer in buffers if buffer.space in ("shared", "cluster"))
+    resident = -(-(program.usual_blocks or 1) // program.target.sm_count)
+    return size * resident <= program.target.shared_bytes
+
+
+def _pipelined(loop: Statement, program: Program) -> Sequence[Statement]:
+    """Each step copies the next one's operands to shared memory, so that they arrive while it computes."""
+    if not isinstance(loop, For) or loop.binding != "serial" or not ir.exchanges(loop.body):
+        return [loop]
+    stores = [statement for statement in ir.statements(program.body) if isinstance(statement, Store)]
+    written = {store.dest.source.name for store in stores}
+    loaders = [store for store in stores if isinstance(store.value, Read) and store.value.source.space == "global"]
+    counts = collections.Counter(read for store in stores for read in ir.reads_in([store.value]))
+    found = [
+        (place, load, slot)
+        for number, (place, load) in enumerate(_loads_of_a_step(loop))
+        if load.read.source.name not in written and counts[load.read] == 1
+        if (slot := _slots(load, program, f"next_step{number}"))
+    ]
+    if (
+        not found
+        or any(is_copied_into(store.dest.source) for store in loaders)
+        or not _fits((slot for *_, slot in found), program)
+    ):
+        return [loop]
+    slots: dict[Node, Node] = {load.read: slot for _, load, slot in found}
+    body, place = ir.rewrite_scalars(loop.body, lambda node: slots.get(node, node)), found[-1][0]
+
+    def copies(step: Index) -> Block:
+        return tuple(_async_copies(load, slot, {loop.name: step}, step - loop.extent) for _, load, slot in found)
+
+    later = copies(ix.variable(loop.name, loop.extent) + 1)
+    return [*copies(0), replace(loop, body=(Call(WAIT_FOR_COPIES, ()), *body[:place], *later, *body[place:]))]
+
+
 def _kept_loads(stage: Statement, program: Program) -> list[_Load]:
     """Those of a block's own data that stay on chip, where a request is cheap beside them."""
     every = list(ir.statements((stage,)))
-    if not any(isinstance(s, Store) and s.dest.source.space in ("shared", "cluster") for s in every):
-        is_streamed = any(isinstance(s, For) and s.binding == "serial" for s in every)
-        if is_streamed or 2 * ix.content(program.parallel.get("thread.x", 1)) < program.target.warp_size:
-            return []
+    is_shared = any(isinstance(s, Store) and s.dest.source.space in ("shared", "cluster") for s in every)
+    is_streamed = not is_shared and any(isinstance(s, For) and s.binding == "serial" for s in every)
+    if is_streamed or 2 * ix.content(program.parallel.get("thread.x", 1)) < program.target.warp_size:
+        return []
     loads = (load for load in _loads((stage,)) if load.moves_with(_BLOCK, _THREAD))
     return [load for load in loads if load.is_wide or ix.slope(load.read.at[0], _THREAD) == load.lanes]
 
@@ -121,11 +196,13 @@ def _later_block(program: Program) -> Block:
     each = sum(load.read.dtype.itemsize * _count(load.loops) for load in loads)
     threads = math.prod(ix.content(n) for binding, n in program.parallel.items() if binding not in BLOCKS)
     later = ix.variable(_BLOCK, count) + -(-_AHEAD_BYTES // (each * threads))
-    if ix.nonnegative(later - count):
+    is_small = isinstance(count, int) and count * each * threads < _FEW_AHEAD * _AHEAD_BYTES
+    if is_small or ix.nonnegative(later - count):
         return body
     wait += isinstance(body[wait], Barrier)  # by then, its own data has come
     return (*body[:wait], *(_request(load, program, {_BLOCK: later}, later - count) for load in loads), *body[wait:])
 
 
 def prefetch_while_waiting(program: Program) -> Program:
-    return replace(program, body=ir.transform(_later_block(program), lambda loop: _next_step(loop, program)))
+    body = tuple(part for statement in _later_block(program) for part in _pipelined(statement, program))
+    return replace(program, body=ir.transform(body, lambda loop: _next_step(loop, program)))

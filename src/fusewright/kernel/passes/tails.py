@@ -30,7 +30,7 @@ def _masks(block: Block, last: Mapping[str, Index]) -> dict[Index, tuple[Index, 
     return found
 
 
-def _without(block: Block, masks: Mapping[Index, object]) -> Block:
+def without_masks(block: Block, masks: Mapping[Index, object]) -> Block:
     def rule(statement: Statement) -> Sequence[Statement]:
         if not isinstance(statement, If) or not statement.conditions:
             return [statement]
@@ -53,11 +53,26 @@ def _starts_late(loop: Statement) -> bool:
     return False
 
 
+def _at_an_end(masks: Sequence[Index], loop: For, is_worst: bool) -> tuple[Index, ...]:
+    """Each mask in the step of the loop in which it is the least likely to hold, or else the most likely."""
+    steps = (loop.extent - 1 if _grows_with(mask, loop.name) == is_worst else 0 for mask in masks)
+    return ix.conditions(ix.substitute(mask, {loop.name: step}) for mask, step in zip(masks, steps, strict=True))
+
+
 def _by_vector(loop: Statement) -> Sequence[Statement]:
     if not isinstance(loop, For) or not isinstance(lanes := loop.body[0], If) or not _starts_late(loop):
         return [loop]
-    worst = ({loop.name: 0 if ix.slope(mask, loop.name) == -1 else loop.extent - 1} for mask in lanes.conditions)
-    return [If(ix.conditions(map(ix.substitute, lanes.conditions, worst)), (replace(loop, body=lanes.body),), (loop,))]
+    every, some = (_at_an_end(lanes.conditions, loop, is_worst) for is_worst in (True, False))
+    return [If(every, (replace(loop, body=lanes.body),), (If(some, (loop,)),))]
+
+
+def _by_step(loop: Statement) -> Sequence[Statement]:
+    """Unrolled vectors that are all whole take one branch together, so that none waits for the one before it."""
+    match loop:
+        case For(name, binding="unroll", body=(If(masks, whole, (_,)),)) if masks:
+            if all(isinstance(ix.slope(mask, name), int) for mask in masks):
+                return [If(_at_an_end(masks, loop, is_worst=True), (replace(loop, body=whole),), (loop,))]
+    return [loop]
 
 
 def _peel_loop(statement: Statement) -> Sequence[Statement]:
@@ -69,7 +84,7 @@ def _peel_loop(statement: Statement) -> Sequence[Statement]:
     if not masks:
         return [statement]
     some, full = (ix.conditions(ends) for ends in zip(*masks.values(), strict=True))
-    fast = replace(statement, body=_without(statement.body, masks), until=full)
+    fast = replace(statement, body=without_masks(statement.body, masks), until=full)
     last = statement.extent - 1
     if isinstance(last, int) and not ix.conditions(ix.substitute(mask, {statement.name: last - 1}) for mask in full):
         # The last step stays a loop, or the loops around it would take its masks for those of every step.
@@ -92,7 +107,7 @@ def _chosen(block: Block, every: bool) -> Block:
     """
     lanes = _step_masks(block, "vector", *["unroll"] * every)
     masks = {mask: last for mask, (_, last) in _masks(block, {}).items() if every or mask in lanes} if lanes else {}
-    return (If(ix.conditions(masks.values()), _without(block, masks), block),) if masks else block
+    return (If(ix.conditions(masks.values()), without_masks(block, masks), block),) if masks else block
 
 
 def _may_choose(block: Block) -> bool:
@@ -106,7 +121,7 @@ def peel_tails(program: Program) -> Program:
     Where rows start inside a vector, it chooses for each vector.
     """
     if any(map(_starts_late, statements(program.body))):
-        return replace(program, body=transform(program.body, _by_vector))
+        return replace(program, body=transform(transform(program.body, _by_vector), _by_step))
     if _may_choose(program.body):
         return replace(program, body=_chosen(program.body, every=True))
     parts = (_chosen((s,), every=False) if _may_choose((s,)) else transform((s,), _peel_loop) for s in program.body)

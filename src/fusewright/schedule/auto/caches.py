@@ -14,10 +14,8 @@ from fusewright.ir.nodes import Broadcast, Cast, Elementwise, Gather, Node, Redu
 from fusewright.schedule import Stage
 from fusewright.schedule.auto.dims import Dim, size
 from fusewright.schedule.auto.domain import Domain
+from fusewright.schedule.auto.limits import DEAR
 from fusewright.schedule.inline import Use
-
-#: An element that takes this many instructions is worth keeping, in place of its operands.
-_DEAR = 16
 
 
 class Operand(NamedTuple):
@@ -100,7 +98,7 @@ class Caches:
             for node in self.fusion.computed:
                 if node in below or below.isdisjoint(node.args):
                     continue
-                if isinstance(node, Reduce) or not (node in self.uses or isinstance(node, View)):
+                if isinstance(node, Reduce | Gather):
                     return [start]
                 if node in self.whole and suits(node):
                     found.append(node)
@@ -108,7 +106,9 @@ class Caches:
                     below.add(node)
             return found if found and below.isdisjoint(self.fusion.writes) else [start]
 
-        return list(dict.fromkeys(x for node in nodes for x in ([node] if suits(node) else nearest(node))))
+        return list(
+            dict.fromkeys(x for node in nodes for x in ([node] if node in self.uses and suits(node) else nearest(node)))
+        )
 
     def _readers(self, is_kept: Callable[[Node, set[object]], bool]) -> dict[Node, set[object]]:
         """The stages that need each node. `is_kept` says whether a node with these readers has a stage of its own."""
@@ -142,7 +142,7 @@ class Caches:
     def narrowest(self, fits: Callable[[int], bool] = lambda _: False) -> list[Node]:
         """The smallest values that save the later stages from loading again: operands, or what is made of them.
 
-        Values that are dear to compute again win, if they are no larger or if `fits` accepts an element's bytes.
+        A value that is dear to compute is among them, if that takes no more room or `fits` accepts an element's bytes.
         """
 
         def unwidened(node: Node) -> Node:
@@ -158,12 +158,13 @@ class Caches:
 
         streams = self.streams()
         values = [unwidened(node) for node in self.shared(1, early=True) if node in self.whole and loads(node)]
-        operands, computed = with_operands([]), with_operands(values)
-        if not operands or not computed:
-            return operands or computed
-        is_dear = sum(map(cost, toposort(values, self.fusion.reads))) >= _DEAR
-        growth = _bytes(computed) - _bytes(operands)
-        return computed if growth < 0 or (is_dear and (growth == 0 or fits(_bytes(computed)))) else operands
+        options = [option for option in (with_operands([]), with_operands(values)) if option]
+        smallest = min(options, key=_bytes, default=[])
+        work = {x: sum(map(cost, toposort([x], self.fusion.reads))) for x in values if self.has_own_axes(x)}
+        if max(work.values(), default=0) < DEAR:
+            return smallest
+        dearest = with_operands([max(work, key=work.__getitem__)])
+        return dearest if _bytes(dearest) <= _bytes(smallest) or fits(_bytes(dearest)) else smallest
 
     def keep_statistics(self) -> list[Stage]:
         """Gives a stage to each value that is computed once for a row, and then broadcast along it."""

@@ -31,6 +31,7 @@ class Transpose(NamedTuple):
         if along > across and streams == len(results) == len(fusion.writes) == 1:
             return results
         operands = [node for node, streams in caches.operands() if streams and fusion.operand(node) in buffers]
+        operands = operands or [node for node, buffer in fusion.reads.items() if buffer in buffers]  # pieces
         return caches.above_views(operands, caches.has_own_axes)
 
 
@@ -40,12 +41,16 @@ def find_transpose(domain: Domain, caches: Caches) -> Transpose | None:
         return None
     accesses = domain.element_accesses
     kept = {domain.schedule.fusion.operand(node) for node, streams in caches.operands() if streams}
-    streams = [access for access in accesses if access.streams and access.buffer in kept]
-    fastest = {access: domain.fastest_in(leader, access) for access in streams}
+    fastest = {access: domain.fastest_in(leader, access) for access in accesses if access.streams}
+    pieces = {access: dim for access, dim in fastest.items() if access.when and access.buffer not in kept}
+    fastest = {access: dim for access, dim in fastest.items() if access.buffer in kept}
+    if domain.target.is_gpu and domain.caching and {*fastest.values()} <= {dims[-1]} and len({*pieces.values()}) == 1:
+        fastest = pieces  # a concatenation whose large pieces all have one order is transposed as a whole
     other = next((dim for dim in fastest.values() if dim is not dims[-1]), None)
     if other is None or domain.guards.prefers(domain.extent(leader), _LEAST):
         return None
     crossing, end = [access for access, dim in fastest.items() if dim is other], dims.index(other) + 1
     read = contiguous(dims[:end], crossing)
     straight = [access for access in accesses if access not in crossing]
-    return Transpose(dims[: end - len(read)], read, dims[end:], crossing, straight)
+    found = Transpose(dims[: end - len(read)], read, dims[end:], crossing, straight)
+    return found if all(node in caches.uses for node in found.nodes(domain, caches)) else None

@@ -23,7 +23,7 @@ _AT_ONCE = 16
 
 
 def _groups_in_a_tile(domain: Domain, dims: ChannelGroups, group_bytes: int, wide: int) -> int:
-    """Enough groups for their channels to fill whole vectors and, if they fit, a cache line."""
+    """Enough groups for their channels to fill whole vectors and two sectors. Larger tiles need larger clusters."""
     guards = domain.guards
     channels, groups = guards.fix(size(dims.channels)), guards.fix(size(dims.groups))
     run_bytes, most = channels * sizes.element_bytes(domain), min(groups, 256, CLUSTER_BYTES // group_bytes)
@@ -31,7 +31,7 @@ def _groups_in_a_tile(domain: Domain, dims: ChannelGroups, group_bytes: int, wid
     counts = [n for n in range(least, most + 1) if n * channels % wide == 0 and groups % n == 0]
     if not counts:
         raise sizes.not_on_chip(domain)
-    wanted = domain.choices.work * max(LINE_BYTES / run_bytes, BLOCK_BYTES / 4 / group_bytes)
+    wanted = domain.choices.work * max(2 * SECTOR_BYTES / run_bytes, BLOCK_BYTES / 8 / group_bytes)
     return next((n for n in counts if n >= wanted), counts[-1])
 
 
@@ -75,7 +75,9 @@ def schedule(domain: Domain, dims: ChannelGroups) -> None:
     channels = guards.fix(size(dims.channels))
     count = _groups_in_a_tile(domain, dims, length * channels * sum(node.dtype.itemsize for node in kept), wide)
     tiles, pitch = size(dims.batch) * ix.ceil_div(size(dims.groups), count), count * channels
-    blocks, threads = sizes.on_chip(domain, kept, length * pitch, tiles, width)
+    # In a large cluster, more and smaller blocks overlap one's loads with another's slow transposition.
+    spread = 1.5 if length * pitch * sum(node.dtype.itemsize for node in kept) > CLUSTER_BYTES / 2 else 1
+    blocks, threads = sizes.on_chip(domain, kept, length * pitch, tiles, width, spread)
     guards.prefers(size(dims.spatial), length * 3 // 4)  # a much smaller group deserves less memory
     needed = power_of_two(length * pitch / blocks / sizes.MOST_ELEMENTS)
     threads = min(threads * 3 // 4, max(2 * domain.target.warp_size, needed))

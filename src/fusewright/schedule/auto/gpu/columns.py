@@ -50,7 +50,7 @@ def _streamed(domain: Domain, length: Index, width: int) -> None:
     columns, rows = domain.about(_columns(domain, width), 2 * busy), domain.about(length, threads * unroll)
     beside = _vectors_beside(domain, width, columns, unroll)
     columns, unroll = ceil_div(columns, beside), unroll // beside
-    narrowest = min(domain.target.warp_size, LINE_BYTES // (width * sizes.element_bytes(domain)))
+    narrowest = min(domain.target.warp_size, LINE_BYTES // power_of_two(width * sizes.element_bytes(domain)))
     down = min(power_of_two(2 * busy / columns), power_of_two(rows / unroll), threads // narrowest)
     if columns * down * MOST_BLOCKS_IN_CLUSTER < busy:  # it takes a second kernel, for which wide tiles are as good
         down = min(down, threads // domain.target.warp_size)

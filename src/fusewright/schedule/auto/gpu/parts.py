@@ -12,6 +12,8 @@ from fusewright.schedule.auto.tiling import Cut, Groups, ceil_div, evenly, power
 
 #: A reduction of up to this many iterations is over before a second kernel could start.
 _FEW_STEPS = 4
+#: A reduction that also stores its elements runs in this many waves, if each block still has this many iterations.
+_WAVES, _WAVE_STEPS = 4, 16
 
 
 def count_parts(domain: Domain, length: Index, tiles: Index, threads: int, down: int, unroll: int) -> int:
@@ -21,6 +23,9 @@ def count_parts(domain: Domain, length: Index, tiles: Index, threads: int, down:
     if domain.guards.prefers(steps, _FEW_STEPS):
         return 1
     parts = max(1, busy // domain.about(tiles, busy))
+    if any(stage.role == "store" for stage in domain.element_stages):
+        # Its blocks have more work, and less alike. Several waves of them even that out.
+        parts *= 1 if domain.guards.prefers(steps, _WAVES * parts * _WAVE_STEPS) else _WAVES
     parts = min(parts, domain.about(steps, 2 * parts) // 2) or 1
     while not domain.guards.prefers(steps, parts * (sizes.LONGEST_RUN // unroll)):
         parts *= 2

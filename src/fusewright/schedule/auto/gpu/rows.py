@@ -9,12 +9,14 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.index import Index
+from fusewright.ir.nodes import Node
 from fusewright.ir.target import LINE_BYTES, SECTOR_BYTES
+from fusewright.schedule import Stage
 from fusewright.schedule.auto import tiling
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.domain import SMALL, Domain, contiguous
 from fusewright.schedule.auto.gpu import parts, sizes
-from fusewright.schedule.auto.limits import IN_REGISTERS
+from fusewright.schedule.auto.limits import BLOCK_BYTES, IN_REGISTERS
 from fusewright.schedule.auto.tiling import Cut, ceil_div, evenly, power_of_two, with_run
 
 #: The registers that a row may fill: half of a block's, since its ops and addresses need some too.
@@ -23,6 +25,8 @@ _BLOCK_REGISTERS = 32 * 1024
 _ROOMY_REGISTERS = 48
 #: Rows of up to this many bytes are too short for a warp to take one at a time.
 _SHORT_BYTES = 160
+#: Vectors of this many elements are still efficient at half their width.
+_HALVED_WIDTH = 8
 #: An aligned row's iterations start where a cache line does.
 _LINE_VECTORS = LINE_BYTES // VECTOR_BYTES
 
@@ -129,6 +133,12 @@ def _staged(domain: Domain, caches: Caches, length: int) -> None:
         tiling.tile_flat(domain, stage, domain.dims(stage), repeats * down * length, threads, down)
 
 
+def _kept_on_chip(domain: Domain, caches: Caches, count: int, width: int) -> list[Node]:
+    """The values that shared memory keeps for a row of `count` elements."""
+    rows = domain.extent(domain.leader, "outer")
+    return caches.narrowest(lambda size: sizes.cluster_size(domain, count * size, rows, width) is not None)
+
+
 def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
     """A block or a cluster keeps the row, and walks it once for each stage."""
     guards, width = domain.guards, sizes.vector_width(domain, ragged=True)
@@ -136,8 +146,11 @@ def _in_shared_memory(domain: Domain, caches: Caches, length: Index) -> None:
     wide = sizes.aligned_width(domain, width)
     width, line = wide or width, _LINE_VECTORS * wide or 1
     rows = domain.extent(domain.leader, "outer")
-    kept = caches.narrowest(lambda size: sizes.cluster_size(domain, count * size, rows, width) is not None)
+    kept = _kept_on_chip(domain, caches, count, width)
     blocks, threads = sizes.on_chip(domain, kept, count, rows, width)
+    is_copied = width * sizes.element_bytes(domain) == VECTOR_BYTES and all(map(domain.schedule.fusion.operand, kept))
+    if is_copied and count * sum(node.dtype.itemsize for node in kept) <= blocks * BLOCK_BYTES:
+        threads = sizes.block_threads(domain, 256)  # async copies need few threads, and each one repeats the exchanges
     guards.prefers(length, count * 3 // 4)  # a much shorter row deserves less memory
     caches.keep(kept, "shared")
     unroll = sizes.on_chip_unroll(domain, width)
@@ -201,6 +214,7 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
     guards, warp, width = domain.guards, domain.target.warp_size, sizes.vector_width(domain)
     pieces, vectors = guards.room(domain.extent(domain.leader, "middle")), ceil_div(guards.room(length), width)
     total = domain.extent(domain.leader, "middle") * guards.resolve(length)
+    crossing: list[Stage] = []
     if guards.prefers(total, IN_REGISTERS["rows"]):
         each = max(sizes.in_flight(domain, width), ceil_div(pieces * vectors, sizes.block_threads(domain, 256)))
         blocks, threads, unroll = 1, ceil_div(pieces * vectors, each), vectors
@@ -210,14 +224,17 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
             f"the results of the {domain.leader} would be too far apart in memory for one block to finish them."
         )
     else:
-        kept = caches.narrowest() if domain.rereads else caches.streams()  # room for a stage that may yet fuse
-        blocks, threads = sizes.on_chip(domain, kept, guards.room(total), domain.extent(domain.leader, "outer"), width)
+        count, tiles = guards.room(total), domain.extent(domain.leader, "outer")
+        # With nothing to read again, it still leaves room for a stage that may yet fuse.
+        kept = _kept_on_chip(domain, caches, count, width) if domain.rereads else caches.streams()
+        blocks, threads = sizes.on_chip(domain, kept, count, tiles, width)
         threads = sizes.block_threads(domain, 256) if pieces <= warp * blocks else threads
         unroll = sizes.on_chip_unroll(domain, width)
-        caches.keep(kept if domain.rereads else [], "shared")
+        loaders = caches.keep(kept if domain.rereads else [], "shared")
+        crossing = [stage for stage in loaders if _is_contiguous_across_pieces(domain, stage)]
     guards.prefers(total, guards.value(total) // 2)
     is_even = ceil_div(pieces, blocks) * blocks < 1.15 * pieces or (pieces > blocks and vectors < 8 * warp * blocks)
-    apart, across = blocks if is_even else 1, min(warp, power_of_two(vectors))
+    apart, across = blocks if is_even and not crossing else 1, min(warp, power_of_two(vectors))
     repeats = ceil_div(pieces, apart * max(1, threads // across))
     down = ceil_div(pieces, apart * repeats)
     if repeats * width > 2 * sizes.MOST_ELEMENTS:
@@ -228,7 +245,23 @@ def _nested(domain: Domain, caches: Caches, length: Index) -> None:
     down = ceil_div(down * across, warp) * warp // across if down * across > warp else power_of_two(down)
     middle = [Cut("middle", *cut) for cut in (("cluster", apart), ("unroll", repeats), ("thread.y", down))]
     row = _row(ceil_div(vectors, across * blocks // apart), max(1, unroll // repeats), across, width, blocks // apart)
-    tiling.tile_stages(domain, [Cut("outer", "block.x"), Cut("outer", "thread.z", rows), *middle, *row])
+    outer = [Cut("outer", "block.x"), Cut("outer", "thread.z", rows)]
+    tiling.tile_stages(domain, [*outer, *middle, *row], [stage for stage in domain.digits if stage not in crossing])
+    for stage in crossing:
+        walk, steps, cluster = row[:3]
+        near = Cut("inner", "serial", across * width)
+        inside = [Cut("tile", "unroll", ceil_div(pieces * width, down)), Cut("tile", "thread.y", down)]
+        inside.append(Cut("tile", "thread.x", across))
+        loops = tiling.Loops(domain, stage).cut(domain.dims(stage, "outer"), outer)
+        loops.cut(domain.dims(stage, "inner"), [walk, steps, cluster, near])
+        loops.cut([near, *domain.dims(stage, "middle")], inside).bind([*outer, walk, steps, cluster, *inside])
+
+
+def _is_contiguous_across_pieces(domain: Domain, loader: Stage) -> bool:
+    """Whether it loads an operand whose neighbours lie in different pieces, as a channels-last gradient's do."""
+    buffer, leader = domain.schedule.fusion.operand(loader.node), domain.leader
+    fastest = {domain.fastest_in(leader, access) for access in domain.element_accesses if access.buffer == buffer}
+    return fastest == {domain.dims(leader, "middle")[-1]} and domain.dims(loader) == domain.dims(leader)
 
 
 def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
@@ -236,10 +269,19 @@ def _with_column_sums(domain: Domain, caches: Caches, length: Index) -> None:
     guards, width, most = domain.guards, sizes.vector_width(domain), 512
     if not guards.prefers(length, most * sizes.MOST_ELEMENTS):
         raise ScheduleError(f"the accumulators of the {domain.across_rows[0]} would not fit a block's registers.")
-    vectors, rows = ix.ceil_div(guards.resolve(length), width), domain.extent(domain.leader, "outer")
-    each = max(1, int(16 * domain.choices.work) // width, ceil_div(guards.room(vectors), most))
-    threads = _threads_for(domain, vectors, each, width)
-    steps, down = ceil_div(guards.room(vectors), threads), max(1, sizes.block_threads(domain, 256) // threads)
+
+    def row(width: int) -> tuple[int, int]:
+        """A row's threads, and the vectors that each takes."""
+        vectors = ix.ceil_div(guards.resolve(length), width)
+        each = max(1, int(16 * domain.choices.work) // width, ceil_div(guards.room(vectors), most))
+        threads = _threads_for(domain, vectors, each, width)
+        return threads, ceil_div(guards.room(vectors), threads)
+
+    # Masked lanes take registers and instructions too. With half the width, a row of 3 * 2 ** k leaves none.
+    if width >= _HALVED_WIDTH and 5 * math.prod(row(width // 2)) <= 8 * math.prod(row(width)):
+        width //= 2
+    (threads, steps), rows = row(width), domain.extent(domain.leader, "outer")
+    down = max(1, sizes.block_threads(domain, 256) // threads)
     if 2 * threads == most:  # one block of two rows leaves half as many partial sums as two blocks do
         down *= 2
     busy = domain.target.sm_count * max(1, int(most * domain.choices.blocks) // (threads * down))

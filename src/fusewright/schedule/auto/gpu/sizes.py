@@ -48,7 +48,8 @@ def width_along(domain: Domain, runs: Mapping[Stage, tuple[list[Dim], list[Acces
             width = width if may_be_partial else whole
     for stage, (buffer, address, when, streams) in sorted(consecutive, key=lambda pair: not pair[1].streams):
         at_start = {dim.name: 0 for dim in tails[stage]}
-        for x in (address, *(mask + (ix.slope(mask, tails[stage][-1].name) == -1) for mask in when)):
+        masks = [mask for mask in when if not ix.names(mask).isdisjoint(at_start)]  # the others take whole runs
+        for x in (address, *(mask + (ix.slope(mask, tails[stage][-1].name) == -1) for mask in masks)):
             aligned = guards.assume_multiple(ix.substitute(x, at_start), width)
             width = aligned if streams else width
         width = min(width, max(1, buffer.alignment // buffer.dtype.itemsize)) if streams else width
@@ -132,16 +133,18 @@ def not_on_chip(domain: Domain) -> ScheduleError:
     return ScheduleError(f"the input of the {domain.leader} is too large to stay on chip until it is read again.")
 
 
-def cluster_size(domain: Domain, total: int, tiles: Index, width: int) -> int | None:
+def cluster_size(domain: Domain, total: int, tiles: Index, width: int, spread: float = 1) -> int | None:
     """The blocks that should keep a tile of `total` bytes, or None to read it twice."""
     count, access = domain.about(tiles, 3 * domain.target.sm_count), width * element_bytes(domain)
-    return cluster_for(total, count, domain.target, access, domain.choices.blocks)
+    return cluster_for(total, count, domain.target, access, spread * domain.choices.blocks)
 
 
-def on_chip(domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int) -> tuple[int, int]:
+def on_chip(
+    domain: Domain, kept: Sequence[Node], elements: int, tiles: Index, width: int, spread: float = 1
+) -> tuple[int, int]:
     """The blocks and the threads of a cluster whose shared memory holds a tile of this many elements."""
     total = elements * (sum(node.dtype.itemsize for node in kept) or element_bytes(domain))
-    blocks = cluster_size(domain, total, tiles, width)
+    blocks = cluster_size(domain, total, tiles, width, spread)
     if blocks is None:
         raise not_on_chip(domain)
     each = total / blocks
