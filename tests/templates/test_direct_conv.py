@@ -40,21 +40,20 @@ CASES = {
 @pytest.fixture(autouse=True)
 def few_blocks(monkeypatch):
     """Small arrays would give each thread one step of one strip, and each block one tile. Large ones give them many."""
-    sliding, grouped = sliding_config.sliding_tile, grouped_config.grouped_tiles
+    sliding, grouped = sliding_config.sliding_tiles, grouped_config.grouped_tiles
 
     def with_few(tile):
-        return tile and tile._replace(parts=min(tile.parts, 2))
+        return tile._replace(parts=min(tile.parts, 2))
 
     def with_long_strips(*args):
-        tile = with_few(sliding(*args))
-        return tile and tile._replace(chunks=min(tile.chunks, 2), ways=min(tile.ways, 3))
+        return [with_few(x)._replace(chunks=min(x.chunks, 2), ways=min(x.ways, 3)) for x in sliding(*args)]
 
     def with_short_tiles(*args):
         return [
             with_few(tile)._replace(rows=min(tile.rows, 3), columns=min(tile.columns, 6)) for tile in grouped(*args)
         ]
 
-    monkeypatch.setattr(sliding_config, "sliding_tile", with_long_strips)
+    monkeypatch.setattr(sliding_config, "sliding_tiles", with_long_strips)
     monkeypatch.setattr(grouped_config, "grouped_tiles", with_short_tiles)
 
 

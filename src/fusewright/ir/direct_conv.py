@@ -20,8 +20,13 @@ class FilterAxis(NamedTuple):
 class Fused(NamedTuple):
     """What a prologue and an epilogue keep in registers. Only the choice of a tile depends on it."""
 
-    per_channel: int = 0  # constants and running totals
+    in_prologue: int = 0  # constants for each channel
+    in_epilogue: int = 0  # constants and running totals for each channel
     arrays: int = 0  # that the epilogue loads an element of for each result
+
+    @property
+    def per_channel(self) -> int:
+        return self.in_prologue + self.in_epilogue
 
 
 class DirectSpec(NamedTuple):

@@ -143,7 +143,7 @@ class _Expansion:
         shape = (images, self.groups * filters, rows, columns)
         constants = prologue_of(self.nodes[self.x], self.rewriter.stored).constants
         spec = spec._replace(fused=Fused(constants))
-        parts = parts_for(Shape(spec, self.dtype, *map(self.guards.value, shape)), self.target)
+        parts = parts_for(Shape.of(spec, self.dtype, shape, self.image(self.x).extents, self.guards), self.target)
         pixels = images * rows * columns
         if not parts or not self.guards.allows(pixels, LONGEST // 4):
             return None

@@ -113,7 +113,7 @@ def _fused(nodes: Mapping[Node, Placement], roots: Iterable[Node], begun: Sequen
     outside = {arg for node in nodes for arg in node.args if arg not in nodes} | {next(iter(nodes))}
     given = [len(moving_axes(x)) for x in toposort(roots, outside) if x in outside and x not in nodes]
     totals = sum(3 if node.dtype.kind == "t" else 1 for node in begun)
-    return Fused(given.count(1) + totals, sum(count > 1 for count in given))
+    return Fused(0, given.count(1) + totals, sum(count > 1 for count in given))
 
 
 def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
@@ -129,9 +129,9 @@ def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
         cut = narrowest_cut([conv], nodes, [node for node, user in outside if user not in begun], free, guards)
         stored += cut
         fused = _fused(nodes, [*cut, *(node.args[0] for node in begun)], begun)
-        spec = conv.spec._replace(fused=fused._replace(per_channel=fused.per_channel + conv.spec.fused.per_channel))
+        spec = conv.spec._replace(fused=fused._replace(in_prologue=conv.spec.fused.in_prologue))
         specs[conv] = DirectConv(conv.args, conv.shape, conv.dtype, spec)
-        shape = Shape(spec, conv.args[0].dtype, *map(guards.value, conv.shape))
+        shape = Shape.of(spec, conv.args[0].dtype, conv.shape, conv.args[0].shape, guards)
         if begun:
             parts |= dict.fromkeys(begun, parts_for(shape, context.target))
             size = ix.product(conv.shape)

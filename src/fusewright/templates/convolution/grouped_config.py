@@ -11,6 +11,7 @@ from fusewright.backends.generate import code_generator
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
+from fusewright.ir.index import Index
 from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.kernel.mma import WARP_ROWS, MmaAtom, MmaRequest, simt_atom
 from fusewright.templates.convolution.problem import Shape
@@ -19,6 +20,10 @@ from fusewright.templates.convolution.strips import Strip, strip_of
 _THREADS, _MOST_ACCUMULATOR_REGISTERS, _MOST_PIXELS = 256, 64, 512
 #: An SM has the registers for this many blocks, if their accumulators are small.
 _MOST_RESIDENT, _FEW_ACCUMULATOR_REGISTERS = 3, 24
+#: How many tiles tuning may try.
+_RANKS = 6
+#: The cycles that a block waits for a tile's first bytes.
+_LATENCY = 1500
 
 
 class GroupedTile(NamedTuple):
@@ -28,6 +33,7 @@ class GroupedTile(NamedTuple):
     images: int
     rows: int
     columns: int
+    stages: int = 1  # the tiles that shared memory holds
     atoms: int = 1  # that a warp's accumulator has along M: the pixels, or in a weight gradient the taps and terms
     warps_in_group: int = 1  # in a weight gradient, those of a block that share a group
     slices: int = 1  # in a weight gradient, the blocks that share a group's taps and terms
@@ -61,12 +67,44 @@ def rounded_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
+class HaloLayout(NamedTuple):
+    """Where a tile's inputs lie in shared memory, in elements.
+
+    One tap's inputs for any eight consecutive pixels of the tile lie in different banks. For that, each axis is sorted
+    by the phase of its stride, and rows and images are padded so that the next goes on in the next bank.
+    """
+
+    down: Strip
+    along: Strip
+    pixel: int
+    row: int
+    image: int
+
+    @classmethod
+    def of(cls, shape: Shape, tile: GroupedTile) -> HaloLayout:
+        (down, along), size = strips_of(shape, tile), shape.dtype.itemsize
+        pixel, banks = pitch(tile.groups * shape.spec.terms, size), LINE_BYTES // size
+        row = rounded_up(along.slots, along.advance) * pixel
+        row += (along.steps * pixel - row) % banks
+        image = rounded_up(down.slots, down.advance) * row
+        image += (down.steps * row - image) % banks
+        return cls(down, along, pixel, row, image)
+
+    def of_slots(self, i: Index, j: Index) -> Index:
+        """The address of the input in these slots of an image. Each step moves it on by one row or one pixel."""
+
+        def position(strip: Strip, slot: Index) -> Index:
+            return slot % strip.advance * math.ceil(strip.slots / strip.advance) + slot // strip.advance
+
+        return position(self.down, i) * self.row + position(self.along, j) * self.pixel
+
+
 def _shared_bytes(shape: Shape, tile: GroupedTile, staged_size: int) -> int:
     spec, size, (down, along) = shape.spec, shape.dtype.itemsize, strips_of(shape, tile)
-    x = (tile.images * down.slots * along.slots + 1) * pitch(tile.groups * spec.terms, size) * size
+    x = tile.stages * tile.images * HaloLayout.of(shape, tile).image * size + VECTOR_BYTES
     filters = tile.groups * spec.filters
     if spec.is_weight_gradient:
-        return x + rounded_up(tile.pixels, WARP_ROWS) * (pitch(filters, size) * size + 4)
+        return x + tile.stages * rounded_up(tile.pixels, WARP_ROWS) * (pitch(filters, size) * size + 4)
     weights = (filters + 1) * pitch(spec.rows.taps * spec.columns.taps * spec.terms, size) * size
     return x + weights + down.period * along.period * tile.pixels * pitch(filters, staged_size) * staged_size
 
@@ -124,15 +162,16 @@ def _timed(shape: Shape, tile: GroupedTile, staged_size: int, target: Target) ->
     else:
         jobs, steps = tile.groups * math.ceil(tile.pixels / (tile.atoms * WARP_ROWS)), math.ceil(depth / WARP_ROWS)
     multiplies = (jobs + rounded_up(jobs, warps)) / 2 * steps * (tile.atoms + columns) * 2 * size
-    once = tile.groups * spec.filters * depth * (12 / tile.slices if spec.is_weight_gradient else size) / 24
+    once = tile.groups * spec.filters * depth * (8 / tile.slices if spec.is_weight_gradient else size) / 24
     sharing = min(resident, math.ceil(parts * side_by_side / target.sm_count))
     waves = math.ceil(parts * side_by_side / (target.sm_count * resident))
-    one_tile = (loads + stores + multiplies) * (sharing + 0.5) + 1500
-    return waves * (rounds * one_tile + once * sharing), tile._replace(resident_blocks=resident, parts=parts)
+    one_tile = (loads + stores + multiplies) * (sharing + 0.5) + _LATENCY / tile.stages**2
+    time = waves * (rounds * one_tile + once * sharing + (tile.stages - 1) * _LATENCY)
+    return time, tile._replace(resident_blocks=resident, parts=parts)
 
 
 @functools.lru_cache(maxsize=256)
-def grouped_tiles(shape: Shape, target: Target, staged_size: int = 4) -> list[GroupedTile]:
+def grouped_tiles(shape: Shape, target: Target, staged_size: int) -> list[GroupedTile]:
     """The tiles that fit, the likeliest to be fastest first. Results wait in shared memory in `staged_size` bytes."""
     spec, groups = shape.spec, shape.channels // shape.spec.filters
     most_groups = max(
@@ -144,10 +183,13 @@ def grouped_tiles(shape: Shape, target: Target, staged_size: int = 4) -> list[Gr
     sizes += ((images, rows, columns) for images in (2, 3, 4, 6, 8, 16) if images <= shape.images)
     sizes = [size for size in sizes if math.prod(size) <= _MOST_PIXELS]
     counts = _even_cuts(groups, most_groups)
+    # A second stage pays only for async copies, and only where no epilogue runs beside them.
+    stages = (1, 2) if spec.is_weight_gradient and spec.channels_last and not spec.fused.in_prologue else (1,)
     for least in (2 * WARP_ROWS, 0):
-        tiles = (GroupedTile(count, *size) for count in counts for size in sizes if math.prod(size) >= least)
+        choices = itertools.product(counts, sizes, stages)
+        tiles = (GroupedTile(count, *size, depth) for count, size, depth in choices if math.prod(size) >= least)
         if spec.is_weight_gradient:  # fewer blocks leave fewer partial sums
             tiles = (x._replace(resident_blocks=n) for x in tiles for n in (1, _MOST_RESIDENT))
         if found := sorted(filter(None, (_timed(shape, tile, staged_size, target) for tile in tiles))):
-            return [tile for _, tile in found[:6]]
+            return [tile for _, tile in found[:_RANKS]]
     return []

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.direct_conv import DirectConv, DirectSpec
-from fusewright.ir.dtypes import DType
+from fusewright.ir.dtypes import DType, float32
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node, PartialReduce
+from fusewright.ir.scalars import Accumulator
 from fusewright.kernel.ir import reads_in
 from fusewright.schedule import Fusion
 from fusewright.templates.interface import Work
@@ -30,10 +31,12 @@ from fusewright.templates.scalars import (
 IMAGE_AXES = ("image", "channel", "row", "column")
 WEIGHT_AXES = ("channel", "term", "tap_row", "tap_column")
 PARTIAL_AXES = ("part", "tap_row", "tap_column", "term", "channel")
+#: The convolution's result in an epilogue.
+TOTAL = Accumulator((), (), float32, 0)
 
 
 class Shape(NamedTuple):
-    """The size hints that tiles are chosen for. They are those of the output, or of its gradient."""
+    """The size hints that tiles are chosen for. All but the last are those of the output, or of its gradient."""
 
     spec: DirectSpec
     dtype: DType
@@ -41,6 +44,11 @@ class Shape(NamedTuple):
     channels: int
     rows: int
     columns: int
+    x_columns: int
+
+    @classmethod
+    def of(cls, spec: DirectSpec, dtype: DType, y: Sequence[Index], x: Sequence[Index], guards: Guards) -> Shape:
+        return cls(spec, dtype, *map(guards.value, (*y, x[3])))
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ class Problem:
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.spec, self.x.dtype, *map(self.guards.value, self.y_shape))
+        return Shape.of(self.spec, self.x.dtype, self.y_shape, self.x_shape, self.guards)
 
     @property
     def work(self) -> Work:

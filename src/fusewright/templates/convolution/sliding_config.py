@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.direct_conv import Fused
-from fusewright.ir.target import LINE_BYTES, MOST_THREADS, Target
+from fusewright.ir.target import LINE_BYTES, MOST_THREADS, SECTOR_BYTES, Target
 from fusewright.templates.convolution.problem import Shape
 from fusewright.templates.convolution.strips import Strip, strip_of
 
@@ -20,11 +20,15 @@ _MOST_THREADS, _MOST_STEPS = 256, 16
 _FEWEST_STEPS = 5
 #: An SM issues this many instructions of single threads while a byte moves. It reaches half of that rate of bytes with
 #: the second number of them in flight.
-_SLOTS_FOR_BYTE, _HALF_RATE_BYTES = 8, 16 * 1024
+_SLOTS_FOR_BYTE, _HALF_RATE_BYTES = 8, 10 * 1024
 #: A block's weights take at most this much shared memory.
 _WEIGHT_BYTES = 48 * 1024
 #: The loop over rows is unrolled up to this many multiply-adds.
 _UNROLLED_FMAS = 1000
+#: A thread with a window in registers makes at most this many values of a row. More were never faster.
+_MOST_VALUES = 16
+#: This many of the best tiles for a thread are compared by how well their blocks fill the GPU.
+_FINALISTS = 10
 
 
 class SlidingTile(NamedTuple):
@@ -96,29 +100,38 @@ def _resident_threads(shape: Shape, tile: SlidingTile) -> int:
 def _instructions(shape: Shape, tile: SlidingTile, target: Target) -> float:
     """About the issue slots that one step of a thread takes."""
     spec, size = shape.spec, shape.dtype.itemsize
-    width = math.gcd(vector_width(shape, tile.steps), shape.columns)
-    down, along = strips_of(shape, tile.steps, width)
-    access = 3.0
-    if not spec.channels_last:  # the cache takes a cycle for each line that a warp touches
-        in_row = LINE_BYTES / (max(along.outputs, tile.steps * along.advance) * size)
-        lines = target.warp_size / min(in_row, ix.content(along.covering(shape.columns)))
-        access = (2 + 3 * lines) / width
+    along = strips_of(shape, tile.steps)[1]
+    x_width = math.gcd(vector_width(shape, along.steps * along.advance), shape.x_columns)
+    y_width = math.gcd(vector_width(shape, along.outputs), shape.columns)
+    down, along = strips_of(shape, tile.steps, x_width)
+    load = store = 3.0
+    if (
+        not spec.channels_last
+    ):  # the cache takes a cycle for each line that a warp touches, and more for part of a sector
+        in_line = LINE_BYTES / (max(along.outputs, tile.steps * along.advance) * size)
+        lines = target.warp_size / min(in_line, ix.content(along.covering(shape.columns)))
+        is_whole = spec.is_weight_gradient or y_width == along.outputs
+        load, store = (2 + 3 * lines) / x_width, (2 + (3 if is_whole else 8) * lines) / y_width
     rows = min(down.slots, down.advance) if tile.is_resident else 1
-    step = _fmas(shape, tile) + rows * along.slots * (access + tile.channels * (1 + 2 * spec.fused.per_channel)) + 25
+    step = _fmas(shape, tile) + rows * along.slots * (load + tile.channels * (1 + 2 * spec.fused.in_prologue)) + 25
     if not tile.is_resident:
         return (step + 2 * tile.channels * spec.columns.taps) * spec.rows.taps
     moves = 0 if tile.unrolled * down.advance % down.slots == 0 else (down.slots - rows) * along.slots / tile.unrolled
-    return step + moves * tile.channels + down.period * along.outputs * (access + tile.channels)
+    return (
+        step
+        + moves * tile.channels
+        + down.period * along.outputs * (store + tile.channels * (1 + 2 * spec.fused.in_epilogue))
+    )
 
 
 def _time(shape: Shape, target: Target, tile: SlidingTile) -> float:
     """About the time for one channel of a row. Instructions and memory overlap, but not fully."""
     spec, (down, along), threads = shape.spec, strips_of(shape, tile.steps), _resident_threads(shape, tile)
-    computing = _instructions(shape, tile, target) * (1 + 120 / threads)
+    computing = _instructions(shape, tile, target) * (1 + 180 / threads) * (1.06 if tile.ahead > 1 else 1)
     vector_bytes, strips = tile.channels * shape.dtype.itemsize, ix.content(along.covering(shape.columns))
     inputs, outputs = tile.steps * down.advance * along.advance, down.period * along.outputs
     loaded = inputs + outputs * (spec.is_weight_gradient + spec.fused.arrays)
-    in_flight = threads * loaded * vector_bytes * tile.ahead
+    in_flight = threads * loaded * vector_bytes * (tile.ahead + tile.prefetched / 2)
     moved = (inputs + outputs * (1 + spec.fused.arrays)) * vector_bytes * _SLOTS_FOR_BYTE
     moving = moved * (1 + _HALF_RATE_BYTES / in_flight * loaded / (inputs + outputs))
     return math.hypot(computing, moving) * strips / tile.channels
@@ -145,61 +158,63 @@ def _thread_tiles(shape: Shape) -> list[SlidingTile]:
     bare = shape._replace(spec=spec._replace(fused=Fused()))
     is_resident = _registers(bare, SlidingTile(1, _FEWEST_STEPS, True)) <= _MOST_REGISTERS
     is_resident = is_resident and (spec.is_weight_gradient or spec.terms == 1)
-    sizes = itertools.product(widths, range(1, _MOST_STEPS + 1))
+    most = max(_MOST_VALUES // strips_of(shape, 1)[1].period, 1) if is_resident else _MOST_STEPS * widths[-1]
+    sizes = (size for size in itertools.product(widths, range(1, _MOST_STEPS + 1)) if math.prod(size) <= most)
     tiles = [tile for size in sizes for tile in _pipelines(shape, SlidingTile(*size, is_resident))]
     fitting = [tile for tile in tiles if _registers(shape, tile) <= _MOST_REGISTERS]
     return fitting or [tile for tile in tiles[:1] if _registers(bare, tile) <= _MOST_REGISTERS]
 
 
-def _in_block(shape: Shape, tile: SlidingTile, target: Target) -> SlidingTile:
-    """Shapes a block so that few threads idle, and so that a warp's accesses are long runs."""
+def _in_block(shape: Shape, tile: SlidingTile) -> tuple[float, SlidingTile]:
+    """Shapes a block so that few threads idle, and a warp's accesses are long runs. Its efficiency comes first."""
     spec, (down, along) = shape.spec, strips_of(shape, tile.steps)
     vectors, vector_bytes = shape.channels // tile.channels, tile.channels * shape.dtype.itemsize
-    weight_bytes = max(1, _weight_bytes(shape, tile.channels))
-    most_lanes = max(1, min(vectors, _MOST_THREADS // 2, _WEIGHT_BYTES // weight_bytes))
+    most_lanes = min(vectors, _MOST_THREADS // 2, _WEIGHT_BYTES // max(1, _weight_bytes(shape, tile.channels)))
     items = shape.images * ix.content(along.covering(shape.columns)) * max(down.spacing, shape.rows // 8)
     resident = _resident_threads(shape, tile)
 
-    def block(lanes: int, threads: int) -> SlidingTile:
-        return tile._replace(lanes=lanes, ways=threads // lanes, threads=threads, resident_blocks=resident // threads)
-
-    def merit(found: SlidingTile) -> float:
-        busy = vectors / math.ceil(vectors / found.lanes) * min(found.ways, items) / found.threads
+    def efficiency(block: tuple[int, int]) -> float:
+        lanes, threads = block
+        busy = vectors / math.ceil(vectors / lanes) * min(threads // lanes, items) / threads
         if not spec.channels_last:
-            return busy / (1 + found.lanes / 64)
-        run = found.lanes * vector_bytes
-        is_aligned = run % (LINE_BYTES // 4) == 0 or found.lanes == vectors
-        return busy * (1 if is_aligned else 0.85) * run / (run + 12) * (1 - 0.1 / found.ways)
+            return busy / (1 + lanes / 64)
+        run = lanes * vector_bytes
+        is_aligned = run % SECTOR_BYTES == 0 or lanes == vectors
+        return busy * (1 if is_aligned else 0.85) * run / (run + 12) * (1 - 0.1 / (threads // lanes))
 
     sizes = (size for size in (_MOST_THREADS // 2, _MOST_THREADS) if resident % size == 0 and resident > size)
-    return max((block(lanes, size) for size in sizes for lanes in range(1, most_lanes + 1)), key=merit)
+    lanes, threads = best = max(((n, size) for size in sizes for n in range(1, most_lanes + 1)), key=efficiency)
+    found = tile._replace(lanes=lanes, ways=threads // lanes, threads=threads, resident_blocks=resident // threads)
+    return efficiency(best), found
 
 
-def _in_grid(shape: Shape, tile: SlidingTile, target: Target) -> SlidingTile:
-    """Cuts the rows into chunks, so that one wave of blocks has equal shares."""
+def _in_grid(shape: Shape, tile: SlidingTile, target: Target) -> tuple[float, SlidingTile]:
+    """Cuts the rows into chunks, so that one wave of blocks has equal shares. Its efficiency comes first."""
     down, along = strips_of(shape, tile.steps)
     steps = math.ceil(shape.rows / (down.period * down.spacing))
     strips = shape.images * down.spacing * ix.content(along.covering(shape.columns))
     side_by_side = math.ceil(shape.channels / (tile.channels * tile.lanes)) * slices_of(shape, tile.is_resident)
-    most_parts = max(1, target.sm_count * tile.resident_blocks // side_by_side)
-    start_up = 1.5 + 0.25 * (down.slots - 1) if tile.is_resident else 0.25  # in steps
+    slots = target.sm_count * tile.resident_blocks
+    most_parts = max(1, slots // side_by_side)
+    start_up = 2 + 0.3 * (down.slots - 1) if tile.is_resident else 0.25  # in steps
 
-    def grid(chunks: int) -> tuple[float, SlidingTile]:
+    def grid(chunks: int) -> tuple[float, int, int]:
         shares = math.ceil(strips * chunks / tile.ways)
         rounds = math.ceil(shares / most_parts)
-        time = rounds * (math.ceil(steps / chunks) + start_up)
-        return time, tile._replace(chunks=chunks, parts=math.ceil(shares / rounds))
+        return rounds * (math.ceil(steps / chunks) + start_up), chunks, math.ceil(shares / rounds)
 
     counts = {math.ceil(steps / length) for length in range(1, min(steps, 256) + 1)}
-    return min(map(grid, sorted({*counts, *range(1, min(steps, 16) + 1)})), key=lambda pair: pair[0])[1]
-
-
-def completed(shape: Shape, tile: SlidingTile, target: Target) -> SlidingTile:
-    return _in_grid(shape, _in_block(shape, tile, target), target)
+    time, chunks, parts = min(map(grid, {*counts, *range(1, min(steps, 16) + 1)}))
+    least = strips * steps * side_by_side / (tile.ways * max(slots, side_by_side))
+    return least / time, tile._replace(chunks=chunks, parts=parts)
 
 
 @functools.lru_cache(maxsize=256)
-def sliding_tile(shape: Shape, target: Target, rank: int = 0) -> SlidingTile | None:
-    """The tile of this rank, where 0 is the likeliest to be fastest. None if the filter is too wide for any."""
-    tiles = sorted(_thread_tiles(shape), key=functools.partial(_time, shape, target))
-    return completed(shape, tiles[rank % len(tiles)], target) if tiles else None
+def sliding_tiles(shape: Shape, target: Target) -> list[SlidingTile]:
+    """The likeliest to be fastest first. There is none if the filter is too wide."""
+    found = []
+    for time, tile in sorted((_time(shape, target, tile), tile) for tile in _thread_tiles(shape))[:_FINALISTS]:
+        of_block, tile = _in_block(shape, tile)
+        of_grid, tile = _in_grid(shape, tile, target)
+        found.append((time / of_block / math.sqrt(of_grid), tile))  # the other blocks gain from an idle one's share
+    return [tile for _, tile in sorted(found)]
