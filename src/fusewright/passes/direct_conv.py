@@ -12,6 +12,7 @@ from fusewright.ir.direct_conv import DirectConv, DirectSpec, FilterAxis, Fused
 from fusewright.ir.graph import Graph, is_zero, toposort, viewed
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import CONV_ARGUMENTS, Conv, InOrder, Node, Pad
+from fusewright.ir.target import Target
 from fusewright.ops import reductions, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota
@@ -23,11 +24,16 @@ from fusewright.templates.convolution.problem import Shape
 from fusewright.templates.scalars import LONGEST
 
 _DTYPES = (dt.float16, dt.bfloat16, dt.float32)
-#: Wider groups fill the tiles of an implicit GEMM. Narrower ones are packed together up to the second width.
-WIDEST_GROUP, _WIDEST_PACK = 64, 24
+#: Groups that are not whole vectors are packed together up to this many channels.
+_WIDEST_PACK = 24
 #: Each phase of a data gradient's stride has its own code.
 _MOST_PHASES = 16
 _CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def widest_group(target: Target) -> int:
+    """An implicit GEMM is faster for groups of more channels. With TMA it loads its windows far faster."""
+    return 48 if target.has_tma else 64
 
 
 def _packing(groups: int, terms: int, filters: int, width: int) -> int | None:
@@ -66,7 +72,7 @@ class _Expansion:
         if guards.is_unknown(guards.resolve(terms * filters)):
             return None
         is_depthwise = guards.equal(terms, 1)
-        if not (is_depthwise or all(guards.at_most(width, WIDEST_GROUP) for width in (terms, filters))):
+        if not (is_depthwise or all(guards.at_most(width, widest_group(self.target)) for width in (terms, filters))):
             return None
         terms, filters = map(guards.fix, (filters, terms) if self.makes == "input" else (terms, filters))
         geometry = zip(map(guards.fix, weight.shape[2:]), conv.strides, conv.dilations, self.padding, strict=True)

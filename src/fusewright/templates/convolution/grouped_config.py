@@ -165,7 +165,7 @@ def _timed(shape: Shape, tile: GroupedTile, staged_size: int, target: Target) ->
     once = tile.groups * spec.filters * depth * (8 / tile.slices if spec.is_weight_gradient else size) / 24
     sharing = min(resident, math.ceil(parts * side_by_side / target.sm_count))
     waves = math.ceil(parts * side_by_side / (target.sm_count * resident))
-    one_tile = (loads + stores + multiplies) * (sharing + 0.5) + _LATENCY / tile.stages**2
+    one_tile = (loads + stores + multiplies) * (sharing + 1 / tile.stages**2) + _LATENCY / tile.stages**2
     time = waves * (rounds * one_tile + once * sharing + (tile.stages - 1) * _LATENCY)
     return time, tile._replace(resident_blocks=resident, parts=parts)
 

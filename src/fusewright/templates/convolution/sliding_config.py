@@ -14,7 +14,7 @@ from fusewright.ir.target import LINE_BYTES, MOST_THREADS, SECTOR_BYTES, Target
 from fusewright.templates.convolution.problem import Shape
 from fusewright.templates.convolution.strips import Strip, strip_of
 
-_SM_REGISTERS, _MOST_REGISTERS, _SPARE_REGISTERS = 64 * 1024, 232, 32
+_SM_REGISTERS, _MOST_REGISTERS, _SPARE_REGISTERS = 64 * 1024, 244, 32
 _MOST_THREADS, _MOST_STEPS = 256, 16
 #: A filter stays in registers if a strip of this many steps fits beside it.
 _FEWEST_STEPS = 5
@@ -89,6 +89,7 @@ def _registers(shape: Shape, tile: SlidingTile) -> int:
     held += tile.channels * shape.spec.fused.per_channel
     beside = shape.spec.is_weight_gradient + shape.spec.fused.arrays
     in_flight = fresh * along.slots + beside * down.period * along.outputs
+    held += max(0, rows - 5) * 6  # for the moves of a tall window, whose loop is not fully unrolled
     return held + tile.ahead * in_flight * words + _SPARE_REGISTERS
 
 
@@ -134,6 +135,8 @@ def _time(shape: Shape, target: Target, tile: SlidingTile) -> float:
     in_flight = threads * loaded * vector_bytes * (tile.ahead + tile.prefetched / 2)
     moved = (inputs + outputs * (1 + spec.fused.arrays)) * vector_bytes * _SLOTS_FOR_BYTE
     moving = moved * (1 + _HALF_RATE_BYTES / in_flight * loaded / (inputs + outputs))
+    if spec.channels_last and shape.columns % (along.outputs * along.spacing):  # each column then has its own mask
+        computing *= 1.2 if spec.is_weight_gradient else 1.08
     return math.hypot(computing, moving) * strips / tile.channels
 
 
@@ -145,7 +148,8 @@ def _pipelines(shape: Shape, tile: SlidingTile) -> list[SlidingTile]:
     turn = max(2, down.slots // math.gcd(down.slots, down.advance))
     unrolled = max(1, turn if turn * _fmas(shape, tile) <= _UNROLLED_FMAS else 2)
     depths = (ahead for ahead in (1, 2, 3) if unrolled % ahead == 0)
-    prefetched = 0 if shape.spec.is_weight_gradient else 2
+    # Prefetches only slow a kernel that loads a second array.
+    prefetched = 0 if shape.spec.is_weight_gradient or shape.spec.fused.arrays else 2
     return [tile._replace(ahead=x, unrolled=unrolled, prefetched=prefetched if x == 1 else 0) for x in depths]
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fusewright.passes.direct_conv import WIDEST_GROUP
+from fusewright.passes.direct_conv import widest_group
 from fusewright.torch.fx_utils import named_arguments, packet, real_users, unaliased
 from fusewright.torch.metadata import device_of
 
@@ -26,9 +26,10 @@ def is_direct(node: fx.Node) -> bool:
     weight, groups = given["weight"].meta["val"], given["groups"]
     if not all(isinstance(n, int) for n in (groups, *weight.shape)) or given["transposed"]:
         return False
-    is_narrow = groups > 1 and max(weight.shape[0] // groups, weight.shape[1]) <= WIDEST_GROUP
-    is_on_gpu = weight.device.type in ("cpu", "cuda") and device_of(weight.device).target.is_gpu
-    return is_narrow and is_on_gpu and weight.ndim <= 4 and weight.is_floating_point() and weight.itemsize in (2, 4)
+    if weight.device.type not in ("cpu", "cuda") or not (target := device_of(weight.device).target).is_gpu:
+        return False
+    is_narrow = weight.shape[1] == 1 or max(weight.shape[0] // groups, weight.shape[1]) <= widest_group(target)
+    return groups > 1 and is_narrow and weight.ndim <= 4 and weight.is_floating_point() and weight.itemsize in (2, 4)
 
 
 def normed_input(node: fx.Node) -> NormedInput | None:
