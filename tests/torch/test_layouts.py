@@ -41,7 +41,7 @@ def test_a_max_pool_breaks_ties_as_eager_does(name, hardware):
 @pytest.mark.parametrize(("side", "dtype"), [(181, torch.int16), (182, torch.int32)])
 def test_a_max_pool_saves_only_narrow_indices(side, dtype, hardware):
     x = torch.randn(1, 2, side, side, device=hardware, requires_grad=True)
-    assert [x.dtype for x in saved_by(POOLS["overlapping"], x)] == [dtype]
+    assert [x.dtype for x in saved_by(POOLS["overlapping"], x)] == [dtype if hardware == "cuda" else torch.int32]
     agrees(POOLS["overlapping"], x)
 
 

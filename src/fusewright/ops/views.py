@@ -254,18 +254,19 @@ def roll(x: Any, /, shift: Any, *, axis: Any = None) -> Array:
     for position, amount in zip(axes, shifts, strict=True):
         if (length := result.extents[position]) != 0:
             wrapped = guards().extent(number.as_index(amount % number.wrap(length)))
-            result = _rotated(result, position, length - wrapped)
+            result = _rotated(result, position, length - wrapped, is_alone=len(axes) == 1)
     return result.copy()
 
 
-def _rotated(x: Array, axis: int, start: Index) -> Array:
+def _rotated(x: Array, axis: int, start: Index, is_alone: bool = False) -> Array:
     """The axis from `start` to its end, and then from its beginning.
 
-    The last axis is joined from two slices, whose elements stay consecutive for vectors. Any other is one view, whose
-    index is a remainder, so that several rolls do not multiply the loads.
+    The last axis, or one that is rolled alone, is joined from two slices, whose elements stay consecutive for vectors.
+    Any other is one view, whose index is a remainder, so that several axes do not multiply the loads.
     """
     length = x.extents[axis]
-    if axis == x.ndim - 1 or 0 in x.extents or not isinstance(start, int) or not isinstance(length, int):
+    is_static = isinstance(start, int) and isinstance(length, int) and 0 not in x.extents
+    if is_alone or axis == x.ndim - 1 or not is_static:
         return concat([sliced(x, axis, start, length - start), sliced(x, axis, 0, start)], axis=axis)
     if start == length:
         return x

@@ -20,13 +20,16 @@ _BACKWARDS = {
 
 def _narrowed(indices: fx.Node, plane: int, backward: fx.Node) -> fx.Node:
     """The indices, by way of the narrowest dtype that holds each position in a plane."""
-    dtype = next((x for x in (torch.int16, torch.int32) if plane <= torch.iinfo(x).max), None)
+    dtypes = (torch.int16, torch.int32) if indices.meta["val"].is_cuda else (torch.int32,)  # a CPU gathers no less
+    dtype = next((x for x in dtypes if plane <= torch.iinfo(x).max), None)
     if dtype is None or "recompute" in indices.meta or indices.meta.get("partitioner_tag") != "is_forward":
         return indices
     saved = insert_call(indices, aten._to_copy.default, indices, dtype=dtype)
     indices.append(saved)
     saved.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, "partitioner_tag": "must_be_in_forward"}
-    return insert_call(backward, aten._to_copy.default, saved, dtype=torch.int64)
+    wide = insert_call(backward, aten._to_copy.default, saved, dtype=torch.int64)
+    wide.meta["partitioner_tag"] = "must_be_in_backward"
+    return wide
 
 
 def save_narrow_indices(joint: fx.Graph) -> None:
