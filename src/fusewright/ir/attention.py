@@ -90,7 +90,7 @@ class Result(NamedTuple):
     "row"         `finish`
 
     Only "weighted" and "each" may be narrower than float32. A kernel that keeps the keys may also weigh K itself, with
-    the value and the finish of its dK. That result is dQ, which has a row for each query, and which blocks share.
+    the value of its dK. That result is dQ, which has a row for each query, and which blocks share.
     """
 
     kind: Literal["weighted", "sum", "max", "each", "row"]
@@ -118,7 +118,7 @@ class AttentionSpec(NamedTuple):
     logit: Node | None = None  # the input of the softmax, if there is one
     gain: Node | None = None  # a factor inside the softmax's exp, which is positive and the same everywhere
     results: tuple[Result, ...] = ()
-    joined: bool = False  # whether a group's heads share a tile; the keys' results are then sums over them
+    joined: bool = False  # whether a group's heads share a tile; the keys' results are then taken over them all
     split_kv: int = 1  # above 1, the keys are split among blocks, and each result has a new first axis
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 
 from fusewright.fusion.layouts import in_order
 from fusewright.ir import attention
@@ -146,7 +146,8 @@ def _by_heads(spec: AttentionSpec, operands: Sequence[Array], number: int) -> Ar
     if not is_summed[number]:
         return each
     groups = views.reshaped(each, (each.extents[0], each.extents[1] // spec.group, spec.group, *each.extents[2:]))
-    return casts.convert(reductions.sum(groups, 2), spec.results[number].dtype)
+    over_heads = reductions.max if spec.results[number].kind == "max" else reductions.sum
+    return casts.convert(over_heads(groups, 2), spec.results[number].dtype)
 
 
 def _sequence_checks(spec: AttentionSpec) -> list[Node]:
@@ -210,14 +211,16 @@ def _with_single_pass(graph: Graph, found: Sequence[Attention], context: Context
     def ds_of(node: Attention) -> Hashable:
         spec = attention.opened(node, guards.resolve)
         result = spec.results[node.result]
-        return node.args[:4], spec._replace(side=0, joined=False, results=()), result.value, result.finish
+        return node.args[:4], spec._replace(side=0, joined=False, results=()), result.value
 
     # A sum along a query's row needs the kernel that keeps the queries.
     staying = {x.call for x in found if not weighs(x, 0, KEY) and x.spec.results[x.result].kind != "each"}
     dks = {ds_of(x): x for x in found if weighs(x, 1, QUERY) and _suits_single_pass(x, guards, target)}
     pairs: dict[Hashable, tuple[Attention, Attention]] = {}
     for dq in (x for x in found if weighs(x, 0, KEY) and x.call not in staying):
-        if (dk := dks.pop(ds_of(dq), None)) and set(dk.args) == set(dq.args):
+        # The arrays that only one of the two reads, such as a descale, must be the same after this rewrite.
+        dk = dks.pop(ds_of(dq), None)
+        if dk and not _attentions(set(dk.args) ^ set(dq.args)):
             pairs[dq.call] = pairs[dk.call] = dq, dk
 
     def merged(node: Attention, rewriter: Rewriter) -> Array | None:
@@ -225,7 +228,7 @@ def _with_single_pass(graph: Graph, found: Sequence[Attention], context: Context
         if not isinstance(original, Attention) or original.call not in pairs:
             return None
         rebuilt = dict(zip(original.args, node.args, strict=True))
-        halves = (x.with_args([rebuilt[arg] for arg in x.args]) for x in pairs[original.call])
+        halves = (x.with_args([rebuilt.get(arg, arg) for arg in x.args]) for x in pairs[original.call])
         of_queries, of_keys = (attention.opened(x, guards.resolve) for x in halves)
         moved = [x for x in of_queries.results if x.kind in ("weighted", "each")]
         spec = of_keys._replace(results=(*of_keys.results, *moved))
@@ -235,15 +238,15 @@ def _with_single_pass(graph: Graph, found: Sequence[Attention], context: Context
     return Rewriter(graph, context).apply(Attention, merged) if pairs else graph
 
 
-def _attentions(graph: Graph) -> list[Attention]:
-    return [node for node in toposort(graph.results) if isinstance(node, Attention)]
+def _attentions(roots: Iterable[Node]) -> list[Attention]:
+    return [node for node in toposort(roots) if isinstance(node, Attention)]
 
 
 def prepare_attention(graph: Graph, context: Context) -> Graph:
-    if not (found := _attentions(graph)):
+    if not (found := _attentions(graph.results)):
         return graph
     graph = _with_single_pass(graph, found, context)
-    found = _attentions(graph)
+    found = _attentions(graph.results)
     calls = {node.call for node in found if _serves_another_pass(node)}
     recomputed = {node for node in found if node.call in calls}
     return Rewriter(graph, context).apply(Attention, functools.partial(_prepared, recomputed))

@@ -61,7 +61,8 @@ def written_out(
     def in_memory(x: Array) -> Array:
         """From [batch, heads, own rows, columns]."""
         if spec.side and spec.joined:
-            x = reductions.sum(views.reshape(x, (x.shape[0], -1, spec.group, *x.shape[2:])), 2)
+            over_heads = reductions.max if result.kind == "max" else reductions.sum
+            x = over_heads(views.reshape(x, (x.shape[0], -1, spec.group, *x.shape[2:])), 2)
         return indexing.getitem(x, tuple(rows[name] for name in (B, H, spec.own)))
 
     statistics = {}

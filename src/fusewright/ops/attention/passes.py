@@ -1,4 +1,7 @@
-"""Attention's forward and backward passes. The backward pass has one kernel for dQ and one for dK and dV."""
+"""Attention's forward and backward passes.
+
+The backward pass is traced as one kernel for dQ and one for dK and dV, which the planner may merge.
+"""
 
 from __future__ import annotations
 
@@ -73,7 +76,7 @@ class Forward(NamedTuple):
 class Backward(NamedTuple):
     of_operands: list[Array]
     of_others: list[Any]  # of `AttentionCall.others`, or the error to raise if one is needed
-    max_ds: Array  # the greatest magnitude of dS, for each query
+    max_ds: Array  # the greatest magnitude of dS, for each key
 
 
 def _times(x: Any, *factors: Any) -> Any:
@@ -250,10 +253,10 @@ class AttentionCall:
             _, corrected = self.score_gradients(weight * (dp - self._of_row(exact + (mean - rough))))
             of_elements |= {read: corrected[read] for read in buckets}
         reads = cotangents.ReadGradients(spec, of_elements, sensitivities, rough, weight * dp)
-        of_queries = self._results(operands, [of_q, max_ds, *reads.results("queries")])
-        of_keys = self._dk_dv(operands, of_k, of_v, reads.results("keys"))
+        of_queries = self._results(operands, [of_q, *reads.results("queries")])
+        of_keys = self._dk_dv(operands, of_k, of_v, [max_ds, *reads.results("keys")])
         of_heads = self._results(operands, reads.results("heads"), side=1)
         of_operands = (cotangents.of_operand(spec, at, of_keys[at - KEY], self.given[at]) for at in (KEY, VALUE))
         gradients = [of_queries[0], *(casts.convert(x, dtype) for x in of_operands)]
-        of_reads = reads.gradients(queries=of_queries[2:], keys=of_keys[2:], heads=of_heads)
-        return Backward(gradients, of_reads + self._sink_gradients(row_max, log_sum, mean), of_queries[1])
+        of_reads = reads.gradients(queries=of_queries[1:], keys=of_keys[3:], heads=of_heads)
+        return Backward(gradients, of_reads + self._sink_gradients(row_max, log_sum, mean), of_keys[2])
