@@ -123,6 +123,14 @@ def test_the_kernel_concatenates_its_own_results(hopper, order, is_fused):
     assert ("attention" in kernels_of(hopper, joined, *args)[-1]._pattern) is is_fused
 
 
+def test_sizes_may_change_between_calls_and_dv_may_go_unused(hopper):
+    function = fw.jit(lambda *args: gradients(*args, causal=True)[:2])
+    for batch, queries, keys in ((2, 130, 140), (3, 40, 30), (2, 270, 260)):
+        args = [normal(batch, 1, n, 16, dtype=bfloat16, seed=at) for at, n in enumerate((queries, keys, keys, queries))]
+        for got, want in zip(call(hopper, function, *args), exact_gradients(*args, is_causal=True), strict=False):
+            assert_near(got, want)
+
+
 def test_it_agrees_with_the_reference(hopper):
     args = [normal(1, 2, 130, 16, dtype=bfloat16, seed=seed) for seed in range(4)]
     assert single_passes(hopper, gradients, *args)

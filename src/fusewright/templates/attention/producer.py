@@ -124,31 +124,30 @@ class Producer:
             steps.advance()
             with kb.loop():  # a tile with nothing to do still takes one step, which lies beyond the length
                 beyond = ix.ceil_div(tile.streamed_length, self.scheduler.step)
-                step = kb.let("step", kb.select(steps.exists, steps.step, beyond))
+                step = kb.let("step", kb.select(all_of(steps.exists, negated(steps.is_empty)), steps.step, beyond))
                 has_head = all_of(self.problem.chained_heads > 1, steps.exists)
                 head = kb.let("step_head", kb.select(has_head, steps.head, 0))
                 flags = kb.variable("flags", kb.select(steps.is_partial, head * HEAD + IS_PARTIAL, head * HEAD))
-                loaded = kb.let("loaded_step", kb.select(steps.is_empty, beyond, step))
+                self._begin_step(steps)
                 steps.advance()
                 is_last = negated(steps.exists)
                 with kb.when(all_of(bool(counter), is_last, equal(kb.lane, 0))):
                     kb.assign(number, 0)
                     with kb.when(less(assigned, tiles)):
                         kb.assign(number, kb.apply(intrinsics.ATOMIC_INCREMENT, counter or 0, dtype=dt.int32))
-                rows = self._streamed_rows(tile, head, loaded)
+                rows = self._streamed_rows(tile, head, step)
                 barrier, expected = self._load_first_streamed(rows, cursor, less(0, flags % 2))
                 with kb.when(is_last):
                     drawn = kb.let("drawn", kb.apply(intrinsics.FROM_LANE, number, 0)) if counter else number
                     kb.assign(number, drawn + assigned)
                     kb.assign(flags, kb.select(less(number, tiles), flags + ENDS_TILE, flags + ENDS_TILE + ENDS_ALL))
                 with kb.when(equal(kb.lane, 0)):
-                    for position, value in enumerate((loaded, flags)):
+                    for position, value in enumerate((step, flags)):
                         kb.store(pipelines.steps[cursor.stage, position], kb.scalar(value))
                 self._announce(barrier, expected)
                 if 3 in pipelines.streamed:
                     barrier = pipelines.streamed[3].acquire(pipelines.at(3, cursor))
                     self._announce(barrier, self._load(3, rows, pipelines.at(3, cursor).stage, barrier))
-                self._loaded(tile, head, step)
                 if is_late:
                     with kb.when(less(0, is_due)):
                         self._load_stationary(tile, stationary, count)
@@ -163,8 +162,8 @@ class Producer:
     def _steps(self, tile: Tile, span: Span) -> Steps:
         return Steps(self.scheduler, tile, span)
 
-    def _loaded(self, tile: Tile, head: Index, step: Index) -> None:
-        """What follows the start of a step's loads."""
+    def _begin_step(self, steps: Steps) -> None:
+        """What precedes a step's loads."""
 
     def _announce(self, barrier: Element, tma_bytes: Index) -> None:
         kb = self.kb

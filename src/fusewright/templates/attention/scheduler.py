@@ -91,7 +91,8 @@ class TileScheduler:
         row_bytes += max(problem.head_size(0), WARPGROUP_ROWS) * dt.float32.itemsize * problem.chained_heads
         wanted = _CACHED_BYTES // (ix.ceil_div(self.spec.grid[2], self.step) * self.step * row_bytes)
         if any((self.spec.mask, *self.spec.window)):
-            wanted = guards.maximum(2 * wanted, 2 * self.kb.target.sm_count // down)
+            side = guards.maximum(down, ix.ceil_div(self.spec.grid[2], self.rows))
+            wanted = guards.maximum(2 * wanted, 2 * self.kb.target.sm_count // side)
         return ix.ceil_div(layers, guards.maximum(layers // guards.maximum(wanted, 1), 1))
 
     def sequence(self, b: Index) -> Tile:

@@ -8,9 +8,11 @@ stays in the cache.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
-from fusewright.ir.attention import ANY_KEPT, PARTIAL
+from fusewright.ir.attention import ANY_KEPT, MAX_SEQUENCE_LENGTH, PARTIAL
 from fusewright.ir.graph import constant
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
@@ -25,10 +27,20 @@ from fusewright.templates.attention.scheduler import Tile, TileScheduler, has_bi
 
 #: What the consumers do with a step's term: leave it in the stage, or finish dQ with it, perhaps adding the stage.
 LEAVES, FINISHES, ADDS_AND_FINISHES = range(3)
-#: A bit of a step, besides those of the block mask.
-EMPTY = 4
+#: A step's bits besides those of the block mask: all is masked; the tile of keys before or after takes it too.
+EMPTY, NEIGHBOURS = 4, {-1: 8, 1: 16}
 #: The words of the scratch buffer before the flags, and those of a cache line.
 _HEADER, _LINE = 2, LINE_BYTES // 8
+
+
+class Order(NamedTuple):
+    """Which term is coming. The step lies beyond the last if its tile has nothing to do, and is negative at the end."""
+
+    b: Index = 0
+    h: Index = 0
+    number: Index = 0  # of the tile of keys
+    step: Index = 0
+    neighbours: Index = 0  # the bits of those that are known to take the step
 
 
 class DqSums:
@@ -44,8 +56,8 @@ class DqSums:
         self.ds_pipeline = Pipeline(kb, "ds", 1, threads, config.warps)
         self.actions = kb.shared("dq_actions", dt.int32, stages, 2)  # each with its step
         self.pipeline = Pipeline(kb, "dq", stages, 1, threads)
-        self._orders = kb.shared("dq_orders", dt.int32, 2 * stages, 4)
-        self.order_pipeline = Pipeline(kb, "orders", 2 * stages, 1, kb.target.warp_size)
+        self._orders = kb.shared("dq_orders", dt.int32, 3 * stages, len(Order._fields))
+        self.order_pipeline = Pipeline(kb, "orders", 3 * stages, 1, kb.target.warp_size)
 
         steps = ix.ceil_div(problem.spec.grid[2], config.step)
         layers = scheduler.together
@@ -71,26 +83,28 @@ class DqSums:
             kb.store(bits, ANY_KEPT | PARTIAL | EMPTY)
         return bits
 
-    def order(self, cursor: Cursor, b: Index, h: Index, number: Index, step: Index) -> None:
-        """The producer tells the next stage's warp which term is coming. A negative step ends that warp."""
+    def order(self, cursor: Cursor, order: Order) -> None:
+        """The producer hands an order to the next stage's warp."""
         kb = self.kb
         with kb.when(equal(kb.lane, 0)):
             barrier = self.order_pipeline.acquire(cursor)
-            for position, value in enumerate((b, h, number, step)):
+            for position, value in enumerate(order):
                 kb.store(self._orders[cursor.stage, position], kb.scalar(value))
             kb.call(intrinsics.MBARRIER_ARRIVE, barrier)
         cursor.advance()
 
-    def _distance(self, tile: Tile, step: Index, direction: int) -> Index:
+    def _distance(self, tile: Tile, order: Order, direction: int) -> Index:
         """How far it is to the nearest tile of keys in this direction that takes the step too, or 0 if none does."""
         kb, lanes, down = self.kb, self.kb.target.warp_size, self.scheduler.down
-        found, others = kb.variable("distance", 0), down - 1 - tile.number if direction > 0 else tile.number
+        found = kb.variable("distance", order.neighbours // NEIGHBOURS[direction] % 2)
+        beyond = down - 1 - tile.number if direction > 0 else tile.number
+        others = kb.let("others", kb.select(less(0, found), 0, beyond))
         for first in kb.stepping("nearest", 0, others, lanes):
             takes = kb.registers("takes_step", dt.bool_, 1)[0]
             kb.store(takes, False)
             with kb.when(less(first + kb.lane, others)):
                 number = kb.let("other_tile", tile.number + direction * (first + kb.lane + 1), down)
-                kb.store(takes, has_bit(self.visit(tile._replace(number=number), 0, step), ANY_KEPT))
+                kb.store(takes, has_bit(self.visit(tile._replace(number=number), 0, order.step), ANY_KEPT))
             takers = kb.value("takers", ballot(kb, takes))
             with kb.when(mapped("not_equal", takers, constant(0, takers.dtype))):
                 to_lowest = mapped("bitwise_xor", takers, mapped("subtract", takers, constant(1, takers.dtype)))
@@ -105,16 +119,16 @@ class DqSums:
         cursor.skip(stage)
         with kb.loop():
             self.order_pipeline.wait(cursor)
-            b, h, number, step = (kb.let("ordered", self._orders[cursor.stage, position]) for position in range(4))
+            fields = [kb.let("ordered", self._orders[cursor.stage, at]) for at in range(len(Order._fields))]
             self.order_pipeline.release(cursor.stage, True, False)
             cursor.skip(self.config.dq_stages)
-            kb.break_if(less(step, 0))
-            b, h, number, step = (kb.let("term", x, 2**30) for x in (b, h, number, step))
+            kb.break_if(less(Order(*fields).step, 0))
+            order = Order(*(kb.let("term", x, MAX_SEQUENCE_LENGTH) for x in fields))
             with kb.when(equal(kb.lane, 0)):
-                kb.store(self.actions[stage, 1], kb.scalar(step))
-            for exists in kb.either(less(step, self.steps)):
+                kb.store(self.actions[stage, 1], kb.scalar(order.step))
+            for exists in kb.either(less(order.step, self.steps)):
                 if exists:
-                    self._add_term(self.scheduler.sequence(b)._replace(h=h, number=number), step, stage, phase)
+                    self._add_term(order, stage, phase)
                     continue
                 with kb.when(equal(kb.lane, 0)):  # the one step of a tile with nothing to do, which has no rows
                     kb.store(self.actions[stage, 0], FINISHES)
@@ -124,10 +138,11 @@ class DqSums:
             kb.call(intrinsics.WARP_BARRIER)
             kb.assign(phase, 1 - phase)
 
-    def _add_term(self, tile: Tile, step: Index, stage: Index, phase: Index) -> None:
+    def _add_term(self, order: Order, stage: Index, phase: Index) -> None:
         """A flag counts tiles of keys, through all the layers that have used its sum."""
         kb, down, size = self.kb, self.scheduler.down, self._size * dt.float32.itemsize
-        before, after = self._distance(tile, step, -1), self._distance(tile, step, 1)
+        tile, step = self.scheduler.sequence(order.b)._replace(h=order.h, number=order.number), order.step
+        before, after = (self._distance(tile, order, direction) for direction in NEIGHBOURS)
         lap, layer = (kb.let("in_laps", x) for x in ix.divide(self.scheduler.layer(tile), self._layers))
         which = kb.let("sum_number", (layer * self.steps + step) * self.heads + tile.h % self.heads)
         flag, total = self._scratch[_HEADER + which], self._scratch[self._first_sum + which * self._size // 2]
