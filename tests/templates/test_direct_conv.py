@@ -64,6 +64,11 @@ def gpu(machine):
     return machine
 
 
+def share_out(gpu, number, thorough, paths=2):
+    if not (thorough or gpu == "cuda" or number % paths == gpu.share % paths):
+        pytest.skip("another path takes this case, unless the run is thorough")
+
+
 def direct_kernels(device, function, *args):
     kernels = plan(device, function, *args).kernels
     return [kernel for kernel in kernels if kernel._pattern.startswith(("depthwise", "grouped"))]
@@ -95,8 +100,7 @@ def operands(x_shape, w_shape, dtype, last, options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_all_three(gpu, case, thorough):
-    if not (thorough or gpu == "cuda" or list(CASES).index(case) // 2 % 2 == gpu.share % 2):
-        pytest.skip("another path takes this case, unless the run is thorough")
+    share_out(gpu, list(CASES).index(case) // 2 + 1, thorough, paths=3)
     *arrays, options = operands(*CASES[case])
     function = all_three(**options)
     assert len(direct_kernels(gpu, function, *arrays)) == 3
@@ -137,6 +141,7 @@ def test_sizes_may_change_between_calls(width):
         assert_all_three("emulator", function, *arrays, options)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("width", "layout"), [(1, "row shifted"), (8, "row shifted"), (1, "row padded")])
 def test_operands_with_gaps(width, layout):
     *arrays, options = operands((2, 16, 5, 8), (16, width, 3, 3), half, True, {"padding": 1})
@@ -145,8 +150,9 @@ def test_operands_with_gaps(width, layout):
 
 
 @pytest.mark.parametrize(("width", "stride"), [(1, 1), (2, 2), (8, 1)])
-def test_an_infinity_reaches_only_the_sums_that_it_is_in(gpu, width, stride):
+def test_an_infinity_reaches_only_the_sums_that_it_is_in(gpu, width, stride, thorough):
     """Tiles reach past the image, terms are padded to whole MMAs, and narrow groups are packed with zeros."""
+    share_out(gpu, stride, thorough)
     x, w, g, options = operands((1, 16, 11, 17), (16, width, 3, 3), half, True, {"stride": stride})
     x[0, 1, -1, -1], x[0, 6, 3, 3], g[0, 9, -1, -1], g[0, 12, 1, 2] = np.inf, np.nan, -np.inf, np.inf
     with np.errstate(invalid="ignore"):
@@ -157,8 +163,7 @@ def test_an_infinity_reaches_only_the_sums_that_it_is_in(gpu, width, stride):
 
 @pytest.mark.parametrize(("width", "last"), [(1, True), (1, False), (8, True), (4, False)])
 def test_a_prologue_an_epilogue_and_statistics_are_one_kernel(gpu, width, last, thorough):
-    if not (thorough or gpu == "cuda" or last == gpu.share % 2):
-        pytest.skip("another path takes this case, unless the run is thorough")
+    share_out(gpu, last, thorough)
     x, residual = (stored(integers(5, 16, 29, 32, dtype=half, seed=seed, low=-3, high=4), last) for seed in (0, 1))
     w, options = integers(16, width, 3, 3, dtype=half, low=-2, high=3), {"padding": 1, "groups": 16 // width}
     scale, shift = (integers(16, 1, 1, dtype=half, seed=seed, low=1, high=3) for seed in (2, 3))
@@ -183,6 +188,7 @@ def test_a_prologue_an_epilogue_and_statistics_are_one_kernel(gpu, width, last, 
     assert sum(x.size in found for found in sizes) == (1 if last else 2), str(executable)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("width", [1, 8])
 def test_a_gradient_that_is_the_same_everywhere(width):
     x, w, g, options = operands((2, 16, 5, 6), (16, width, 3, 3), single, True, {"padding": 1})
@@ -196,6 +202,7 @@ def test_a_gradient_that_is_the_same_everywhere(width):
         np.testing.assert_allclose(found, want, atol=1e-4)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("case", ["strided", "packed and strided"])
 def test_64_bit_addresses(case, monkeypatch):
     monkeypatch.setattr(Fusion, "index_bounds", lambda *_: [2**32])
@@ -226,6 +233,7 @@ def test_an_input_is_not_overwritten_while_its_halo_is_read():
 
 
 @pytest.mark.skipif(not HAS_NVRTC, reason="it needs NVRTC")
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("width", "taps"), [(1, 7), (24, 3)])
 def test_kernels_of_real_sizes_do_not_spill(width, taps, monkeypatch):
     monkeypatch.undo()  # of `few_blocks`
