@@ -19,8 +19,10 @@ from fusewright.templates.scalars import values_of
 #: The registers of one thread from each of two consumer warpgroups and the producer's. With fewer warps, every thread
 #: has the most that there can be.
 _ALL_REGISTERS, _LEAST_FOR_PRODUCER, _MOST_REGISTERS = 504, 40, 255
-#: A producer thread's registers in the single-pass backward kernel, and both kinds' with 12 or 16 consumer warps.
-_FOR_SINGLE_PASS, _TALL_BUDGETS = 56, {12: (160, 32), 16: (112, 32)}
+#: A producer thread's registers in the single-pass backward kernel, and beside three or four consumer warpgroups.
+_FOR_SINGLE_PASS, _FOR_TALL_TILES = 56, 32
+#: A consumer thread's registers, by the number of such warps in a tall tile.
+_TALL_BUDGETS = {12: 160, 16: 112}
 #: In that kernel, the stages of the streamed operands, of the stationary ones and of dQ, from the best.
 _SINGLE_PASS_DEPTHS = ((3, 2, 2), (2, 2, 2), (2, 1, 2), (2, 1, 1))
 _MOST_STAGES, _STEPS = 4, (128, 64, 32, 16)
@@ -63,7 +65,7 @@ class TileConfig(NamedTuple):
         return self.stationary_stages if slot < 2 else 1 if slot == 3 and self.has_lone_stage else self.stages
 
 
-#: The relative time for a score in the forward pass with heads of 64, as measured on an H200.
+#: The measured relative time for a score in the forward pass with heads of 64.
 _TIMES = {
     TileConfig(8, 128, True): 1.0,
     TileConfig(12, 128, True, ping_pong=True): 0.86,
@@ -82,8 +84,8 @@ def padded_size(problem: Problem, slot: int) -> int:
 
 def dq_columns(problem: Problem, step: int) -> int:
     """The width of a warpgroup's share of a step's dQ. Two of them split 128 queries by rows, and 64 by columns."""
-    size = padded_size(problem, 0)
-    return size if step > WARPGROUP_ROWS else 32 if size <= 64 else 64
+    size, block = padded_size(problem, 0), LINE_BYTES // problem.dtype.itemsize
+    return size if step > WARPGROUP_ROWS else -(-size // block) * block // 2
 
 
 def _shared_bytes(problem: Problem, tile: TileConfig, staged: Sequence[DType]) -> int:
@@ -112,7 +114,7 @@ def register_budgets(problem: Problem, tile: TileConfig) -> tuple[int, int] | No
     """The registers of a consumer thread and of a producer thread. Lengths and masks give the producer more to do."""
     spec, inner = problem.spec, problem.inner
     if tile.warps in _TALL_BUDGETS:
-        return _TALL_BUDGETS[tile.warps]
+        return _TALL_BUDGETS[tile.warps], _FOR_TALL_TILES
     is_heavy = _is_heavy(problem) or any(isinstance(node, Element) for node in inner)
     is_trimmed = any(spec.lengths) or spec.pages
     more_registers = 32 if is_trimmed and spec.logit else 16 if is_trimmed or spec.mask else 0
