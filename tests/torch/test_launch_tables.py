@@ -129,6 +129,21 @@ def test_pytorch_s_ops_may_come_between_tables(hardware, tables):
     assert len(set(tables)) >= 2
 
 
+def test_results_that_are_views_keep_their_layouts_and_aliases(hardware, tables):
+    def function(x, w):
+        y, z = (x @ w).sin(), x.cos()
+        whole = (y @ w).t(), y.view(4, 4, 8).permute(2, 0, 1), x.exp().sum(0).expand(3, 8)
+        return *whole, (x + 1)[:3], (x + 2)[1:], z, z.t(), torch.fft.rfft(x.tanh().t()).abs()
+
+    ours = compiled(function)
+    for _ in range(4):
+        args = [torch.randn(rows, 8, device=hardware).double().requires_grad_() for rows in (16, 8)]
+        for with_gradients in (False, True):
+            with torch.set_grad_enabled(with_gradients):
+                assert_alike(observe(ours, args), observe(function, args), 1e-8)
+    assert len(tables) >= 6
+
+
 def test_empty_tensors_and_one_tensor_twice(hardware, tables):
     def function(x, y, none):
         return (x + y) @ x.t(), x + y, none * 2
@@ -179,7 +194,7 @@ def test_a_failed_check_raises_eager_s_error_and_writes_nothing(tables):
 def test_python_finishes_a_call_that_only_our_kernel_refuses(monkeypatch, fresh_torch):
     def function(x, w, index):
         y = layers(x, w)
-        return (y[index] @ w).sum(0) @ w + y.sum(0) + x
+        return (y[index] @ w).sum(0) @ w + y.sum(0) + x, y.t()
 
     def lenient(self, *args):
         return eagerly(self, *(x if x.is_floating_point() else x % 16 for x in args))

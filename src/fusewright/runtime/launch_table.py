@@ -137,8 +137,17 @@ class _Arena:
 
 class LaunchTable(NamedTuple):
     steps: array.array[int]
-    allocations: Sequence[Allocation | None]  # by slot; None for an input's
+    allocations: list[Allocation | None]  # by slot; None for an input's
     commands: Sequence[Command]  # in running order
+
+    def allocate_as(self, result: Memory, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+        """Has a result allocated in another layout of the same bytes. False, with nothing done, if it has others."""
+        assert result.allocation
+        dtype = result.allocation.dtype
+        if span(shape, strides, dtype.itemsize) != (0, result.size):
+            return False
+        self.allocations[result.slot], result.offset = Allocation(shape, strides, dtype), 0
+        return True
 
 
 class _Slots:

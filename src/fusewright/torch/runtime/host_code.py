@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -24,7 +25,7 @@ from fusewright.torch.locations import LocatedPlan
 from fusewright.torch.metadata import device_of, leaves
 from fusewright.torch.report import FATAL_ERRORS, Fallback, log, op_name
 from fusewright.torch.runtime.region import CallSite, Region, RegionSpec
-from fusewright.torch.runtime.region_sequence import RegionSequence, RegionStep
+from fusewright.torch.runtime.region_sequence import RegionSequence, RegionStep, ResultView
 
 #: Runs a compiled graph on a list of its inputs.
 Run: TypeAlias = Callable[[list[Any]], Any]
@@ -113,6 +114,7 @@ class _Site(NamedTuple):
 class _Line(NamedTuple):
     text: str
     comment: str = ""  # what it launches, for the log alone
+    view: ResultView | None = None  # if the line only takes this view of a variable
 
 
 def _log_source(title: str, source: str) -> None:
@@ -196,9 +198,10 @@ class HostCode:
 
     def add(self, call: Call, location: str | None = None) -> None:
         self.steps.append(call)
-        function = call.function
+        function, view = call.function, None
         if isinstance(function, CollapsedView):
-            function = function.function()
+            view = ResultView(function.function(), (function.shape, function.strides), function.layout)
+            function = view.function
         elif custom_ops.runnable(function) is function:
             function = custom_ops.fastest_callable(function)
         if call.fallback:
@@ -209,7 +212,7 @@ class HostCode:
         if call.kwargs:
             args.append(f"**{self._text(dict(call.kwargs))}")
         text = f"{call.result} = {self._constant(function)}({', '.join(args)})"
-        line = _Line(text, call.fallback.op if call.fallback else "")
+        line = _Line(text, call.fallback.op if call.fallback else "", view)
         is_independent = call.is_on_host and self._made_by_sites.isdisjoint(_VARIABLE_NAME.findall(text))
         if is_independent and isinstance(self._lines[-1], list):
             self._lines.insert(-1, line)
@@ -288,7 +291,30 @@ class HostCode:
             self._made_by_sites.clear()
         self._made_by_sites.update(site.results)
 
-    def _sequence(self, sites: Sequence[_Site], needed_later: Collection[str]) -> list[_Line]:
+    def _take_views(self, returned: str) -> dict[str, tuple[str, ResultView]]:
+        """Removes the line of each view that is the only use of a sequence's result. Returns them by those results."""
+        uses, made = collections.Counter(_VARIABLE_NAME.findall(returned)), set[str]()
+        for item in self._lines:
+            if isinstance(item, list):
+                own = {name for site in item for name in site.results}
+                uses.update(name for site in item for name in site.tensors if name not in own)
+                made |= own
+            else:
+                uses.update(_VARIABLE_NAME.findall(item.text))
+        views, kept = {}, list[_Line | list[_Site]]()
+        for item in self._lines:
+            if isinstance(item, _Line) and item.view:
+                result, *bases = _VARIABLE_NAME.findall(item.text)
+                if bases and bases[0] in made and uses[bases[0]] == 1:
+                    views[bases[0]] = result, item.view
+                    continue
+            kept.append(item)
+        self._lines = kept
+        return views
+
+    def _sequence(
+        self, sites: Sequence[_Site], needed_later: Collection[str], views: Mapping[str, tuple[str, ResultView]]
+    ) -> list[_Line]:
         """The lines that hand the regions' inputs over to a `RegionSequence`, and call it."""
         made = [name for site in sites for name in site.results]
         used = dict.fromkeys(text for site in sites for text in (*site.tensors, *site.numbers))
@@ -300,24 +326,27 @@ class HostCode:
             own = range(start, start + len(site.results))
             steps.append(RegionStep(site.site, tensors, numbers, own, bool(site.kernels)))
             start = own.stop
-        results = [name for name in made if name in needed_later]
+        results = [name for name in made if name in needed_later or name in views]
+        own_views = {at: views[name][1] for at, name in enumerate(results) if name in views}
         device = sites[0].site.region.spec.device
-        sequence = RegionSequence(len(inputs), steps, [positions[name] for name in results], device)
+        sequence = RegionSequence(len(inputs), steps, [positions[name] for name in results], own_views, device)
         kernels = ", ".join(name for site in sites for name in site.kernels)
-        call = f"[{', '.join(results)}] = {self._constant(sequence.run)}(args)"
+        names = ", ".join(views[name][0] if name in views else name for name in results)
+        call = f"[{names}] = {self._constant(sequence.run)}(args)"
         return [_Line(f"args = [{', '.join(inputs)}]"), _Line(call, kernels)]
 
     def finish(self, results: Any) -> None:
         """Compiles the lines as a function, which deletes each value after its last use."""
         self.results = results
         body = [_Line(f"return {self._text(results)}")]
-        needed_later = set(_VARIABLE_NAME.findall(body[0].text))
+        needed_later, views = set(_VARIABLE_NAME.findall(body[0].text)), self._take_views(body[0].text)
         for item in reversed(self._lines):
-            for text, comment in reversed(self._sequence(item, needed_later) if isinstance(item, list) else [item]):
+            lines = self._sequence(item, needed_later, views) if isinstance(item, list) else [item]
+            for text, comment, _ in reversed(lines):
                 dead = [name for name in dict.fromkeys(_VARIABLE_NAME.findall(text)) if name not in needed_later]
                 needed_later.update(dead)
                 body.append(_Line(f"{text}; del {', '.join(dead)}" if dead else text, comment))
         body.reverse()
-        _log_source("host code", _definition(f"{text}  # {comment}" if comment else text for text, comment in body))
+        _log_source("host code", _definition(f"{text}  # {comment}" if comment else text for text, comment, _ in body))
         exec(compile(_definition(line.text for line in body), "<fusewright graph>", "exec"), self._scope)
         self.run = with_room_for_calls(self._scope["run"], len(body))

@@ -7,8 +7,9 @@ as a launch table. Later calls run that table. It allocates new results on every
 from __future__ import annotations
 
 import bisect
+import collections
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +42,18 @@ class RegionStep(NamedTuple):
     numbers: Sequence[int]
     results: range
     had_kernels: bool  # in the first call's plan
+
+
+class ResultView(NamedTuple):
+    """A view that is returned in place of a result. A table saves its call by allocating the view itself."""
+
+    function: Callable[[Any], Any]
+    base: tuple[tuple[int, ...], tuple[int, ...]]  # the shape and the strides for which `layout` holds
+    layout: tuple[Any, ...]  # the view's shape and strides, and its distance from the base
+
+
+def _viewed(results: Sequence[Any], views: Mapping[int, ResultView]) -> Sequence[Any]:
+    return [views[at].function(x) if at in views else x for at, x in enumerate(results)] if views else results
 
 
 class _Recorder:
@@ -112,6 +125,7 @@ class _Recording(NamedTuple):
     ends: Sequence[int]
     written: Any  # picks the inputs that it writes, if there are any
     results: Any  # picks them from the slots
+    views: Mapping[int, ResultView]  # those that remain to be taken
 
 
 @dataclass
@@ -123,10 +137,20 @@ class _Seen:
 
 
 class RegionSequence:
-    """`run` takes a list of `count` inputs, and empties it, so that each is freed at its last use."""
+    """`run` takes a list of `count` inputs, and empties it, so that each is freed at its last use.
 
-    def __init__(self, count: int, steps: Sequence[RegionStep], results: Sequence[int], place: torch.device) -> None:
-        self._steps, self._results, self._place = steps, results, place
+    It returns the values at the positions `results`. `views` are keyed by positions among those.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        steps: Sequence[RegionStep],
+        results: Sequence[int],
+        views: Mapping[int, ResultView],
+        place: torch.device,
+    ) -> None:
+        self._steps, self._results, self._views, self._place = steps, results, views, place
         self._tensors = sorted({at for step in steps for at in step.tensors if at < count})
         numbers = sorted({at for step in steps for at in step.numbers})
         self._pick_tensors, self._pick_results = picker(self._tensors), picker(results)
@@ -170,7 +194,7 @@ class RegionSequence:
             return self._in_python(args)
         self._latest = recording = self._recorded(args, numbers, library)
         seen.recordings.append(recording)
-        return self._pick_results(args)
+        return _viewed(self._pick_results(args), self._views)
 
     def _in_python(self, values: list[Any], start: int = 0, recorder: _Recorder | None = None) -> Sequence[Any]:
         """`values` has those before the step `start`, and gets the others."""
@@ -182,7 +206,7 @@ class RegionSequence:
             del tensors
             for at in ending:
                 values[at] = None
-        return self._pick_results(values)
+        return _viewed(self._pick_results(values), self._views)
 
     def _recorded(self, args: list[Any], numbers: str, library: native.Library) -> _Recording | None:
         """Runs the call as `_in_python` does."""
@@ -198,10 +222,16 @@ class RegionSequence:
         results = [memories[at] for at in self._results]
         kept = [memories[at] for step in self._steps for at in step.numbers]
         written = [at for at in self._tensors if memories[at].is_written]
-        records = input_records(recorder.ranges, set(written))
-        table = TensorTable(recorder.builder.finish([*results, *kept]), records, self._place, library)
+        launches, views = recorder.builder.finish([*results, *kept]), dict(self._views)
+        repeats = collections.Counter(results)
+        for at, (_, base, (shape, strides, distance)) in self._views.items():
+            memory = results[at]
+            is_as_traced = memory.allocation and memory.allocation[:2] == base and repeats[memory] == 1
+            if is_as_traced and not distance and launches.allocate_as(memory, shape, strides):
+                del views[at]
+        table = TensorTable(launches, input_records(recorder.ranges, set(written)), self._place, library)
         pick_written, pick_results = picker(written) if written else None, picker([x.slot for x in results])
-        return _Recording(numbers, layouts, table, memories, recorder.ends, pick_written, pick_results)
+        return _Recording(numbers, layouts, table, memories, recorder.ends, pick_written, pick_results, views)
 
     def _replayed(self, recording: _Recording, args: list[Any]) -> Sequence[Any] | None:
         """None, with nothing run, if the call does not fit."""
@@ -212,7 +242,7 @@ class RegionSequence:
         outcome = recording.table.run(args)
         if isinstance(outcome, Failure):
             return self._resumed(recording, outcome, args)
-        return recording.results(args) if outcome else None
+        return _viewed(recording.results(args), recording.views) if outcome else None
 
     def _resumed(self, recording: _Recording, failure: Failure, slots: list[Any]) -> Sequence[Any]:
         """Python runs the region whose check has failed, for eager's error or result, and then the later regions."""
