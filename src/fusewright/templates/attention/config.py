@@ -20,7 +20,7 @@ from fusewright.templates.scalars import values_of
 #: has the most that there can be.
 _ALL_REGISTERS, _LEAST_FOR_PRODUCER, _MOST_REGISTERS = 504, 40, 255
 #: A producer thread's registers in the single-pass backward kernel, and beside three or four consumer warpgroups.
-_FOR_SINGLE_PASS, _FOR_TALL_TILES = 56, 32
+_SINGLE_PASS_REGISTERS, _TALL_TILE_REGISTERS = 56, 32
 #: A consumer thread's registers, by the number of such warps in a tall tile.
 _TALL_BUDGETS = {12: 160, 16: 112}
 #: In that kernel, the stages of the streamed operands, of the stationary ones and of dQ, from the best.
@@ -114,12 +114,12 @@ def register_budgets(problem: Problem, tile: TileConfig) -> tuple[int, int] | No
     """The registers of a consumer thread and of a producer thread. Lengths and masks give the producer more to do."""
     spec, inner = problem.spec, problem.inner
     if tile.warps in _TALL_BUDGETS:
-        return _TALL_BUDGETS[tile.warps], _FOR_TALL_TILES
+        return _TALL_BUDGETS[tile.warps], _TALL_TILE_REGISTERS
     is_heavy = _is_heavy(problem) or any(isinstance(node, Element) for node in inner)
     is_trimmed = any(spec.lengths) or spec.pages
     more_registers = 32 if is_trimmed and spec.logit else 16 if is_trimmed or spec.mask else 0
     producer = _LEAST_FOR_PRODUCER + (0 if is_heavy else more_registers)
-    producer = _FOR_SINGLE_PASS if tile.dq_stages else producer
+    producer = _SINGLE_PASS_REGISTERS if tile.dq_stages else producer
     return ((_ALL_REGISTERS - producer) // 2, producer) if tile.warps > WARPGROUP_WARPS else None
 
 
