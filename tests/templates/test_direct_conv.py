@@ -221,6 +221,15 @@ def test_a_dear_prologue_is_computed_once():
     np.testing.assert_allclose(call("emulator", function, x, w), want, atol=1e-5)
 
 
+def test_a_residual_in_another_layout_is_added_by_a_transposing_kernel():
+    x, w, g, options = operands((2, 40, 9, 8), (40, 1, 3, 3), half, True, {"padding": 1})
+    function, residual = fw.jit(lambda x, w, r: r + fw.relu(fw.conv(x, w, **options))), np.ascontiguousarray(g)
+    (kernel,) = direct_kernels("emulator", function, x, w, residual)
+    assert len(kernel._code.buffers) == 3 and "relu" in kernel.name
+    want = np.maximum(expected(x, w, **options)[0], 0) + g
+    np.testing.assert_allclose(call("emulator", function, x, w, residual), want, atol=2e-2)
+
+
 def test_an_input_is_not_overwritten_while_its_halo_is_read():
     x, w, _, options = operands((2, 8, 20, 20), (8, 1, 3, 3), single, True, {"padding": 1})
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fusewright.fusion.layouts import Layouts, in_order
 from fusewright.fusion.ordering import inverted
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
@@ -19,6 +20,7 @@ from fusewright.ir.nodes import (
     Check,
     Conv,
     Elementwise,
+    InOrder,
     Node,
     Pad,
     PartialReduce,
@@ -79,8 +81,23 @@ def stored_for(operand: Node, stored: Collection[Node]) -> list[Node]:
     return [array] if array.args and array.shape and not isinstance(array, Anchor | Conv) else []
 
 
-def _epilogues(order: Sequence[Node]) -> dict[DirectConv, dict[Node, Placement]]:
-    """The nodes that each convolution's kernel could compute. A node belongs to the last template that it needs."""
+def _lies_across(node: Node, placement: Placement, conv: DirectConv, layouts: Layouts) -> bool:
+    """Whether an array of the epilogue is contiguous along another axis than a depthwise kernel's threads are."""
+    strides, moving = layouts.likely_buffer(node).strides, moving_axes(node)
+    along = "channel" if conv.spec.channels_last else "column"
+    contiguous = [ix.variables(placement.at[axis]) for axis in moving if strides[axis] == 1]
+    is_followed = any(along in ix.variables(placement.at[axis]) for axis in moving)
+    return len(moving) > 1 and is_followed and not conv.spec.uses_mma and any(along not in x for x in contiguous)
+
+
+def _epilogues(
+    order: Sequence[Node], free: Collection[Node], layouts: Layouts
+) -> tuple[dict[DirectConv, dict[Node, Placement]], set[Node]]:
+    """The nodes that each convolution's kernel could compute. A node belongs to the last template that it needs.
+
+    Also gives the convolutions whose epilogues end early, since a transposing kernel is far faster at the rest.
+    """
+    cut_short: set[Node] = set()
     found: dict[DirectConv, dict[Node, Placement]] = {}
     last: dict[Node, tuple[int, Node]] = {}
     for position, node in enumerate(order):
@@ -94,8 +111,13 @@ def _epilogues(order: Sequence[Node]) -> dict[DirectConv, dict[Node, Placement]]
             if isinstance(conv, DirectConv) and conv in found and not isinstance(node, Scatter):
                 waits = any(last.get(arg) == last[node] for arg in node.args if arg not in found[conv])
                 if not waits and (placement := follow(node, found[conv])):
-                    found[conv][node] = placement
-    return found
+                    arrays = [arg for arg in node.args if arg not in found[conv] and arg.shape == node.shape]
+                    arrays += [node] if node in free and conv not in node.args else []
+                    if any(_lies_across(x, placement, conv, layouts) for x in arrays):
+                        cut_short.add(conv)
+                    else:
+                        found[conv][node] = placement
+    return found, cut_short
 
 
 def _is_per_channel(node: Node, placement: Placement) -> bool:
@@ -123,11 +145,15 @@ def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
     users = inverted({node: node.args for node in order})
     free, stored = {*graph.results, *graph.stored}, list(graph.stored)
     specs, parts = dict[Node, DirectConv](), dict[Node, int]()
-    for conv, nodes in _epilogues(order).items():
+    layouts, apart = Layouts(graph, guards, regrouping=True), dict[Node, InOrder]()
+    epilogues, cut_short = _epilogues(order, free, layouts)
+    for conv, nodes in epilogues.items():
         outside = [(node, user) for node in nodes for user in users[node] if user not in nodes]
         begun = [user for node, user in outside if reduces and _is_per_channel(user, nodes[node])]
         cut = narrowest_cut([conv], nodes, [node for node, user in outside if user not in begun], free, guards)
-        stored += cut
+        if conv in cut_short:  # no reader fuses with a stored copy
+            apart |= {node: InOrder(tuple(layouts.order(node))) for node in cut if node not in free}
+        stored += (node for node in cut if node not in apart)
         fused = _fused(nodes, [*cut, *(node.args[0] for node in begun)], begun)
         spec = conv.spec._replace(fused=fused._replace(in_prologue=conv.spec.fused.in_prologue))
         specs[conv] = DirectConv(conv.args, conv.shape, conv.dtype, spec)
@@ -139,6 +165,9 @@ def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
 
     def rule(node: Node, rewriter: Rewriter) -> Array | None:
         old = rewriter.originals[node]
+        if old in apart:
+            rewriter.stored.append(in_order(node, apart[old]))
+            return Array(rewriter.stored[-1])
         if old in specs:
             return Array(specs[old].with_args(node.args))
         if old not in parts or not isinstance(node, Reduce):
@@ -148,4 +177,4 @@ def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
         partial = PartialReduce((x,), shape, x.dtype, PartialSpec(combine, identity, "row"))
         return reductions.reduced(Array(partial), combine, identity, (0, *(axis + 1 for axis in axes)))
 
-    return Rewriter(replace(graph, stored=tuple(stored)), context).apply((DirectConv, Reduce), rule)
+    return Rewriter(replace(graph, stored=tuple(stored)), context).apply(Node, rule)
