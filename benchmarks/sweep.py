@@ -73,7 +73,10 @@ def measure(number: int) -> dict:
     with LOCK:
         input_sets = [args] + [case.inputs(device) for _ in range(max(1, int(4e8 // traffic)))]
         timer = (lambda *given: timing.gpu_us(*given, replays=5)) if device == "cuda" else timing.cpu_us
-        row = {name: timer(fn, input_sets) for name, fn in contenders.items()}
+        # A shared CPU's speed drifts by the second, so there the contenders run in alternation.
+        turns = range(1 if device == "cuda" else 5)
+        times = [{name: timer(fn, input_sets) for name, fn in contenders.items()} for _ in turns]
+        row = {name: statistics.median(turn[name] for turn in times) for name in contenders}
         row |= accuracy(case, contenders["fusewright"], device)
         synchronize()
     return {"name": case.name, "bytes": traffic, "reread": case.reread} | row

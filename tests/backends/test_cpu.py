@@ -120,6 +120,46 @@ def test_float16_converts_exactly_and_rounds_to_even():
         np.testing.assert_array_equal(np.signbit(got)[want == 0], np.signbit(want)[want == 0])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("length", [8, 16, 48, 1001])
+def test_bfloat16_converts_exactly_and_keeps_subnormal_numbers(length):
+    """In order, whole vectors are subnormal or NaN. Shuffled, most have no such lane, and some have one."""
+    every = np.arange(2**16, dtype=np.uint32) << 16
+    bits = np.concatenate([every + low for low in (0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF)])
+    bits = np.concatenate([bits, np.random.default_rng(length).permutation(bits)])
+    x = np.resize(bits, (len(bits) // length + 1, length + 1)).view(np.float32)[:, :length]
+    want, is_nan = x.astype(bfloat16), np.isnan(x)
+    got = fw.jit(lambda x: fw.astype(x, bfloat16))(x)
+    np.testing.assert_array_equal(np.isnan(got), is_nan)
+    np.testing.assert_array_equal(got.view(np.uint16)[~is_nan], want.view(np.uint16)[~is_nan])
+    np.testing.assert_array_equal(fw.jit(lambda x: fw.astype(x, np.float32))(want), want.astype(np.float32))
+
+
+@pytest.mark.parametrize("length", [320, 1001])
+def test_stages_share_a_loop_unless_one_needs_the_others_total(length):
+    def function(x, y):
+        weights = fw.exp(x - fw.max(x, axis=-1, keepdims=True))
+        return fw.sum(x * y, axis=-1), weights / fw.sum(weights, axis=-1, keepdims=True), fw.sum(y, axis=-1)
+
+    x, y = normal(37, length), normal(37, length)
+    weights = np.exp(x.astype(np.float64))
+    wanted = (x.astype(np.float64) * y).sum(-1), weights / weights.sum(-1, keepdims=True), y.sum(-1, np.float64)
+    for got, want in zip(fw.jit(function)(x, y), wanted, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-4 * np.abs(want).mean())
+    (kernel,) = fw.jit(function).plan(x, y).kernels
+    steps = re.split(r"for \((?:idx i\d = 0)?; i\d", kernel.source)
+    assert any(re.search(r"(?s)float exp_\d+ = .*sum_acc\d+\[v0\] = add", step) for step in steps)
+
+
+def test_a_stage_of_shorter_rows_does_not_end_the_others():
+    function = fw.jit(lambda x, n: (x - fw.mean(x, axis=-1, keepdims=True), fw.sum(x[:, :n], axis=0)))
+    for length, n in ((11, 5), (100, 97), (300, 260), (300, 7)):
+        x = normal(21, length)
+        centred, sums = function(x, n)
+        np.testing.assert_allclose(centred, x - x.mean(-1, keepdims=True), atol=1e-5)
+        np.testing.assert_allclose(sums, x[:, :n].sum(0), atol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32], ids=name_of)
 def test_a_streamed_result_is_whole_at_any_alignment(dtype):
     function = fw.jit(lambda x, w, out: assign(out, x + w))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fusewright.backends.cpu import compiler
+from fusewright.backends.cpu.passes.loop_fusion import fuse_loops
 from fusewright.backends.cpu.passes.prefetch import prefetch_next_block
 from fusewright.backends.cpu.passes.simd import stage_lanes
 from fusewright.backends.cpu.passes.transpose import transpose_tiles
@@ -14,7 +15,7 @@ from fusewright.kernel.passes.roundings import fuse_roundings
 from fusewright.kernel.passes.tails import peel_tails
 
 # Tails go before the SIMD pass, which treats a vector loop differently once it has lost its mask.
-PASSES = (fuse_roundings, prefetch_next_block, transpose_tiles, peel_tails, stage_lanes)
+PASSES = (fuse_roundings, fuse_loops, prefetch_next_block, transpose_tiles, peel_tails, stage_lanes)
 
 
 def generate(program: Program, name: str) -> KernelCode:

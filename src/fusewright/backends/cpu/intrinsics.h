@@ -18,6 +18,15 @@ INLINE void fw_atomic_add(i64* to, i64 x) { __atomic_fetch_add(to, x, __ATOMIC_R
 
 INLINE void fw_prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // to the second level
 
+// AMD's cores gain from a prefetch to the first level. On Intel's, it would hold one of the few line fill buffers.
+INLINE void fw_prefetch_near(const void* address) {
+#if __SSE4A__
+  __builtin_prefetch(address, 0, 3);
+#else
+  fw_prefetch(address);
+#endif
+}
+
 INLINE i64 fw_fewer(i64 a, i64 b) { return a < b ? a : b; }
 
 INLINE i64 fw_more(i64 a, i64 b) { return a > b ? a : b; }
@@ -50,10 +59,10 @@ template <int N, class T> INLINE void fw_load_live(T* to, const T* from, i64 sta
 }
 
 // Which lanes are live. A compiler would compare their numbers in 64 bits.
-template <int N> INLINE void fw_mark_live(i16* to, const i16*, i64 start, i64 end) {
-  const i16 first = fw_fewer(start, N), last = fw_more(end, 0);
+template <int N, class T> INLINE void fw_mark_live(T* to, const T*, i64 start, i64 end) {
+  const T first = fw_fewer(start, N), last = fw_more(end, 0);
   #pragma omp simd
-  for (i16 n = 0; n < N; ++n) to[n] = -((first <= n) & (n < last));
+  for (T n = 0; n < N; ++n) to[n] = -((first <= n) & (n < last));
 }
 
 // The live lanes start with the first.
@@ -75,7 +84,7 @@ template <int N> struct fw_halves {
   typedef typename fw_register<each * 2>::bytes narrow;
 };
 
-template <int N> INLINE void fw_widen(float* to, const u16* from) {
+template <int N> INLINE void fw_widen_float16(float* to, const u16* from) {
 #if __F16C__
   typedef fw_halves<N> halves;
   for (int n = 0; n < halves::count; ++n)
@@ -86,7 +95,7 @@ template <int N> INLINE void fw_widen(float* to, const u16* from) {
 #endif
 }
 
-template <int N> INLINE void fw_narrow(u16* to, const float* from) {
+template <int N> INLINE void fw_narrow_float16(u16* to, const float* from) {
 #if __F16C__
   typedef fw_halves<N> halves;
   for (int n = 0; n < halves::count; ++n)
@@ -95,6 +104,40 @@ template <int N> INLINE void fw_narrow(u16* to, const float* from) {
   #pragma omp simd
   for (int n = 0; n < N; ++n) to[n] = fw_to_float16(from[n]);
 #endif
+}
+
+template <int N> INLINE void fw_widen_bfloat16(float* to, const u16* from) {
+  constexpr int each = fw_width(N & -N);
+  UNROLLED
+  for (int n = 0; n < N; n += each) fw_store_vector(to + n, fw_load_vector<u32, each>(from + n) << 16);
+}
+
+// The hardware's conversion flushes subnormal numbers, so it takes only the vectors that have none.
+template <int N> INLINE void fw_narrow_bfloat16(u16* to, const float* from) {
+#if __AVX512BF16__ && __AVX512DQ__
+  if constexpr (N % 16 == 0) {
+    u16 subnormal = 0;
+    UNROLLED
+    for (int n = 0; n < N; n += 16) {
+      u16 found;
+      asm("vfpclassps $0x20, %1, %0" : "=k"(found) : "v"(fw_load_vector<float, 16>(from + n)));
+      if (n == 0) subnormal = found;
+      else asm("korw %1, %0, %0" : "+k"(subnormal) : "k"(found));
+    }
+    if (!fw_unlikely(subnormal)) {
+      UNROLLED
+      for (int n = 0; n < N; n += 32) {
+        fw_vector<u16, 32> pair;
+        const auto low = fw_load_vector<float, 16>(from + n), high = n + 16 < N ? fw_load_vector<float, 16>(from + n + 16) : low;
+        asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pair) : "v"(low), "v"(high));
+        __builtin_memcpy(to + n, &pair, n + 16 < N ? 64 : 32);
+      }
+      return;
+    }
+  }
+#endif
+  #pragma omp simd
+  for (int n = 0; n < N; ++n) to[n] = fw_to_bfloat16(from[n]);
 }
 
 // Whether a kernel's arrays would push its result out of the cache anyway. A small result is never worth a trip to

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from fusewright.backends.cpu.passes.prefetch import NearPrefetch
 from fusewright.backends.cpu.passes.simd import Transfer
 from fusewright.backends.cpu.vectors import VectorPrinter
 from fusewright.codegen.helpers import Header, with_helpers
@@ -22,6 +23,11 @@ from fusewright.schedule.nest import BLOCKS
 _HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h", "vectors.h"))
 #: g++ 12.2 loses the mask of a gather whose indices are all one constant. With this tuning it emits no gathers.
 _NO_GATHERS = '#if defined(__x86_64__) && !defined(__clang__)\n#pragma GCC target("tune=generic")\n#endif\n'
+#: On x86, g++ leaves it to the core to overlap a loop's vectors, but one long formula fills the core's scheduler.
+#: Templates place their own independent work, and only spill with this. Before g++ 12, the pragma drops other options.
+_INTERLEAVE = (
+    '#if defined(__x86_64__) && __GNUC__ >= 12\n#pragma GCC optimize("schedule-insns", "sched-pressure")\n#endif\n'
+)
 #: Where g++ 12.2 can reduce a gather's index to a comparison, as in `table[x > 0]`, it reads the comparison's mask as
 #: the offsets. An XOR with this zero, whose value it cannot see, hides the comparison.
 _OPAQUE_ZERO = 'idx opaque_zero = 0; asm("" : "+r"(opaque_zero));'
@@ -116,7 +122,10 @@ class CpuPrinter(VectorPrinter):
                 "}",
             ]
         )
-        return (_NO_GATHERS if any(map(_repeats_elements, self.statements)) else "") + with_helpers(text, _HEADERS)
+        pragmas = _NO_GATHERS * any(map(_repeats_elements, self.statements)) + _INTERLEAVE * (
+            not self.program.is_template
+        )
+        return pragmas + with_helpers(text, _HEADERS)
 
     def loop(self, loop: For, resumed: bool) -> None:
         """A mask on the last lanes becomes the loop's length, since compilers vectorise few masked loops."""
@@ -142,8 +151,9 @@ class CpuPrinter(VectorPrinter):
                 if live is not None:
                     arguments += self.extreme(live.starts, "more"), self.extreme(live.ends, "fewer")
                 self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
-            case Prefetch(source) if source.source in self.streamed:
-                self.emit(f"if (!({self.streams(source)})) fw_prefetch(&{self.place(source)});")
+            case Prefetch(source) if source.source in self.streamed or isinstance(statement, NearPrefetch):
+                line = f"fw_prefetch{'_near' * isinstance(statement, NearPrefetch)}(&{self.place(source)});"
+                self.emit(f"if (!({self.streams(source)})) {line}" if source.source in self.streamed else line)
             case _:
                 super().statement(statement)
 

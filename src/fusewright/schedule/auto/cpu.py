@@ -3,6 +3,7 @@
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
+from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.schedule.auto import tiling
 from fusewright.schedule.auto.caches import Caches
 from fusewright.schedule.auto.dims import size
@@ -24,8 +25,8 @@ _BLOCKS = 32
 _PIECE = 256
 #: Below this length, finishing a row's reductions takes longer than its elements do, so a block takes several rows.
 _SHORT_ROW, _SHORT_ROWS = 256, 8
-#: A transposed tile takes a cache line from each of its operand's rows.
-_TALL, _WIDE = 16, 128
+#: A transposed tile takes a cache line from each of at most this many of its operand's rows.
+_WIDE = 128
 
 
 def schedule(domain: Domain) -> str:
@@ -52,9 +53,10 @@ def schedule(domain: Domain) -> str:
 
 
 def _lanes(domain: Domain, groups: Groups) -> int:
-    """The vector loop's length. Narrow elements get twice as many lanes, so that they too fill several registers."""
+    """The vector loop's length. Narrow elements get twice as many lanes, and so do runs that fill them many times."""
     is_narrow = any(buffer.dtype.itemsize < 4 for buffer in domain.schedule.fusion.reads.values())
-    run, lanes = size(groups(domain.leader)["run"]), 2 * _LANES if is_narrow else _LANES
+    run = size(groups(domain.leader)["run"])
+    lanes = _LANES if not is_narrow and domain.guards.prefers(run, _SHORT_ROW - 1) else 2 * _LANES
     while lanes > 2 and domain.guards.prefers(run, lanes - 1):
         lanes //= 2
     return lanes
@@ -100,8 +102,12 @@ def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
     batch, read, written, _, _ = transpose
     blocks = Cut("batch", "block.z"), Cut("read", "block.y"), Cut("written", "block.x")
     most = int(_WIDE * domain.choices.work)
-    tall, wide = (power_of_two(domain.about(size(dims), side)) for dims, side in ((read, _TALL), (written, most)))
-    loaders = caches.keep(transpose.nodes(domain, caches))
+    nodes = transpose.nodes(domain, caches)
+    line = CPU_LINE_BYTES // (2 if all(node.dtype.itemsize < 4 for node in nodes) else 4)
+    tall, wide = (power_of_two(domain.about(size(dims), side)) for dims, side in ((read, line), (written, most)))
+    if wide > _LANES:
+        wide = _LANES * evenly(ix.ceil_div(domain.about(size(written), 8 * most), _LANES), wide // _LANES)
+    loaders = caches.keep(nodes)
     for stage in domain.digits:
         down = Cut("read", "vector" if stage in loaders else "serial", tall)
         across = Cut("written", "serial" if stage in loaders else "vector", wide)

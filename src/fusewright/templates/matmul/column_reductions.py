@@ -135,7 +135,7 @@ class ColumnReductions:
     def _moments(self, x: Callable[[Index], Node], rows: Index, dest: Element) -> None:
         """Stores the count, the sum, and the sum of squared deviations of a column, in two passes.
 
-        `rows` is not clamped, since CUDA 13.0 miscompiles the comparison of a clamped value with its upper limit.
+        `rows` is not clamped, since a compiler miscompiles the comparison of a clamped value with its upper limit.
         """
         kb, dtype = self.kb, next(field for field, triple in dt.TRIPLES.items() if triple is dest.dtype)
         totals = kb.registers("moments", dtype, 2, _CHAINS)

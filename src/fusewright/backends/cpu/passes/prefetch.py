@@ -5,8 +5,8 @@ On Ice Lake, these prefetches slow float32 column sums by up to 20%, and speed u
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fusewright.ir import index as ix
 from fusewright.ir.scalars import Read
@@ -14,8 +14,15 @@ from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import Block, For, If, Prefetch, Program, Statement, scalars_in
 from fusewright.schedule.nest import BLOCKS
 
-#: Short rows are over too soon, so along a run the requests go this much further.
+#: Short rows are over too soon, so where blocks follow each other in memory the requests go this much further.
 _RUN_BYTES = 4096
+#: What is fetched up to this far ahead stays in the L1 cache until it is used.
+_NEAR_BYTES = 8192
+
+
+@dataclass(frozen=True)
+class NearPrefetch(Prefetch):
+    """A prefetch that may go to the L1 cache."""
 
 
 def _vector_loops(block: Block, around: tuple[For, ...] = ()) -> Iterator[tuple[For, tuple[For, ...]]]:
@@ -26,37 +33,63 @@ def _vector_loops(block: Block, around: tuple[For, ...] = ()) -> Iterator[tuple[
             yield from _vector_loops(statement.body, (*around, statement) if isinstance(statement, For) else around)
 
 
-def _requests(loop: For, around: Sequence[For], block: str) -> Iterator[Prefetch]:
+def _follows_on(address: ix.Index, name: str, around: Sequence[For], lanes: For) -> bool:
+    """Whether the elements of each step of `name` come right after those of the step before."""
+    moving = [outer for outer in around if outer.name != name and not outer.shared and outer.name in ix.names(address)]
+    if not moving or ix.slope(address, moving[-1].name) != lanes.extent:
+        return False
+    outermost = ix.slope(address, moving[0].name)
+    return len(moving) == 1 or (outermost is not None and ix.slope(address, name) == outermost * moving[0].extent)
+
+
+def _next_block(program: Program) -> dict[str, ix.Index]:
+    """The next block's variables, the fastest first. Each carries into the one after it."""
+    *faster, (slowest, _) = ((name, program.parallel[x]) for x, name in BLOCKS.items() if x in program.parallel)
+    following: dict[str, ix.Index] = {}
+    carry: ix.Index = 1
+    for name, extent in faster:
+        carry, following[name] = ix.divide(ix.open_variable(name) + carry, extent)
+    return following | {slowest: ix.open_variable(slowest) + carry}
+
+
+def _requests(loop: For, around: Sequence[For], next_block: Mapping[str, ix.Index]) -> Iterator[Prefetch]:
     """One for each line of the cache that the vector will touch, one block or one shared step from now."""
-    name = next((outer.name for outer in around[:-1] if outer.shared), block)
+    shared = next((outer.name for outer in around[:-1] if outer.shared), None)
+    following = {shared: ix.open_variable(shared) + 1} if shared else next_block
+    name = next(iter(following))
     for read in (node for node in scalars_in(loop.body) if isinstance(node, Read) and not node.args):
         buffer, (address,) = read.source, read.at
         if buffer.space != "global" or ix.slope(address, loop.name) != 1 or name not in ix.names(address):
             continue
-        is_run = any(ix.slope(address, outer.name) == loop.extent for outer in around[-1:])
-        further = _RUN_BYTES // buffer.dtype.itemsize if is_run else 0
-        for lane in range(0, ix.content(loop.extent), max(1, CPU_LINE_BYTES // buffer.dtype.itemsize)):
-            later = ix.substitute(address, {name: ix.open_variable(name) + 1, loop.name: lane})
-            yield Prefetch(buffer[later + further])
+        step, size = ix.slope(address, name), buffer.dtype.itemsize
+        further = _RUN_BYTES // size if _follows_on(address, name, around, loop) else 0
+        kind = NearPrefetch if further and isinstance(step, int) and step * size <= _NEAR_BYTES else Prefetch
+        for lane in range(0, ix.content(loop.extent), max(1, CPU_LINE_BYTES // size)):
+            later = ix.substitute(address, {**following, loop.name: lane})
+            yield kind(buffer[later + further])
 
 
 def prefetch_next_block(program: Program) -> Program:
     """Vector loops that run alike share out their requests, so that the memory is busy during each of them."""
-    block = next((name for binding, name in BLOCKS.items() if binding in program.parallel), None)
-    if block is None:
+    if BLOCKS.keys().isdisjoint(program.parallel):
         return program
-    alike: dict[object, list[For]] = {}
+    next_block = _next_block(program)
+    alike: dict[object, dict[int, For]] = {}
     wanted: dict[object, dict[Prefetch, None]] = {}
     streaming = 0
     for loop, around in _vector_loops(program.body):
         key = tuple((each.name, each.extent) for each in (*around, loop))
-        requests = list(_requests(loop, around, block))
-        alike.setdefault(key, []).append(loop)
+        requests = list(_requests(loop, around, next_block))
+        alike.setdefault(key, {}).setdefault(id(around[-1] if around else loop), loop)  # fused loops count as one
         wanted.setdefault(key, {}).update(dict.fromkeys(requests))
-        streaming += bool(requests)
+        streaming += bool(requests) and any(loop is first for first in alike[key].values())
     if streaming < 2:  # one steady stream is quicker without
         return program
-    ahead = {id(loop): [*wanted[key]][n :: len(loops)] for key, loops in alike.items() for n, loop in enumerate(loops)}
+    ahead = {
+        id(loop): [*wanted[key]][n :: len(loops)]
+        for key, loops in alike.items()
+        for n, loop in enumerate(loops.values())
+    }
 
     def rebuilt(block: Sequence[Statement]) -> Iterator[Statement]:
         for statement in block:

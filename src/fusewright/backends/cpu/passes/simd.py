@@ -39,6 +39,7 @@ from fusewright.ops.pointwise import mapped
 from fusewright.schedule.inline import map_indices
 
 _REGISTER_LANES, _FEWEST_LANES = 16, 8
+_HALVES = (dt.float16, dt.bfloat16)
 
 #: Makes a new private vector, with an element for each lane of a loop.
 Lanes = Callable[[For, dt.DType], Element]
@@ -155,7 +156,7 @@ def _unmask(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Sta
     first = ix.substitute(masks[0], {loop.name: 0})
     if isinstance(first, int) and first < 0:
         live = min(-first, ix.content(loop.extent))
-        if live % _FEWEST_LANES == 0:
+        if live == _FEWEST_LANES or live % _REGISTER_LANES == 0:
             return [replace(loop, extent=live, body=(store,))]
         loop = replace(loop, extent=min(ix.content(loop.extent), live + -live % _REGISTER_LANES))
     before, value = _loaded(store.value, (read for read in reads if not is_on_chip(read)), masks, loop, lanes)
@@ -164,7 +165,8 @@ def _unmask(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Sta
         dest = lanes(loop, dest.dtype)
         after = [_transfer("store_live", store.dest, dest, loop, masks)]
     elif dest in reads:
-        value = mapped("where", Holds((), (), dt.bool_, masks), value, dest)
+        before.append(_transfer("mark_live", marks := lanes(loop, dt.int32), marks, loop, masks))
+        value = mapped("where", Cast((marks,), (), dt.bool_), value, dest)
     return [If(ix.conditions([first]), (*before, replace(loop, body=(Store(dest, value),)), *after))]
 
 
@@ -188,18 +190,18 @@ def _stream(loop: For, masks: Masks, store: Store, lanes: Lanes, unread: Contain
 
 
 def _convert(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Statement]:
-    """Compilers do not vectorise with the instructions that convert float16."""
+    """Compilers do not vectorise with the instructions that convert 16-bit floats, and shuffle mixed widths."""
     if masks:
         return [loop]
     wide, before = dict[Node, Node](), list[Statement]()
     for node in toposort([store.value]):
-        if isinstance(node, Cast) and node.args[0].dtype is dt.float16 and _is_run(half := node.args[0], loop):
+        if isinstance(node, Cast) and node.args[0].dtype in _HALVES and _is_run(half := node.args[0], loop):
             wide[node] = private = lanes(loop, node.dtype)
-            before.append(_transfer("widen", private, half, loop))
+            before.append(_transfer(f"widen_{half.dtype}", private, half, loop))
     dest, value, after = store.dest, replaced([store.value], wide)[store.value], []
-    if isinstance(value, Cast) and value.dtype is dt.float16 and _is_run(dest, loop):
+    if isinstance(value, Cast) and value.dtype in _HALVES and _is_run(dest, loop):
         dest, value = lanes(loop, dt.float32), value.args[0]
-        after = [_transfer("narrow", store.dest, dest, loop)]
+        after = [_transfer(f"narrow_{store.dest.dtype}", store.dest, dest, loop)]
     return [*before, replace(loop, body=(Store(dest, value),)), *after]
 
 

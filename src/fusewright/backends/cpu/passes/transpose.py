@@ -21,7 +21,7 @@ from fusewright.kernel.ir import (
 )
 
 #: Compilers turn a loop that loads so many neighbours in each lane into whole loads and shuffles.
-_GROUPS = (2, 4, 8, 16)
+_GROUPS = (2, 4, 8, 16, 32)
 
 
 def _transposed(rows: Statement) -> Sequence[Statement]:
