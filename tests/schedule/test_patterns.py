@@ -365,6 +365,15 @@ def test_one_group_norm_serves_other_groups_and_planes(device, axes):
         np.testing.assert_allclose(call(device, function, *args), want, rtol=2**-20, atol=2**-20)
 
 
+def test_one_pipelined_backward_pass_serves_other_row_counts():
+    """The emulator checks that no copy for a next step reads past the last row."""
+    function = fw.jit(lambda *args: norm_backward(fw, *args))
+    for rows in (64, 48, 56, 61, 1, 37):
+        case = Case(norm_backward, [(rows, 264), (rows, 264), (264,), (rows, 1)], [])
+        assert_is_near_float64("emulator", function, case)
+    assert "fw_copy<16>" in plan("emulator", function, *arguments(case)).kernels[0].source
+
+
 def test_a_cpus_lanes_do_not_divide_to_find_their_group():
     def function(x, w):
         y = norm((1, 3))(fw, fw.reshape(x, (*x.shape[:2], 8, 7)), 1)
