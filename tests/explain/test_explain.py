@@ -119,7 +119,7 @@ SCORES = 2 * 4 * 128 * 128
         (lambda a, b: a @ b, (normal(3, 128, 64), normal(64, 256)), 3 * 128 * 64 * 256, ""),
         (fw.attention, HEADS[:3], 2 * SCORES * 64, ""),
         (lambda *x: fw.attention(*x, causal=True), HEADS[:3], 2 * SCORES * 64, " if masked scores count"),
-        (attention_gradients, (*HEADS, normal(2, 4, 128)), 7 * SCORES * 64, ""),
+        (attention_gradients, (*HEADS, normal(2, 4, 128)), 5 * SCORES * 64, ""),
     ],
     ids=["matmul", "attention", "causal", "gradients"],
 )

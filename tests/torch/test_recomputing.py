@@ -140,7 +140,7 @@ def test_a_memory_budget(hardware, where):
 def test_a_recomputed_matmul_is_ours_in_both_passes_or_in_neither(hardware, monkeypatch):
     choices = iter([None])  # the forward pass's matmul is ours, and the library wins every later choice
 
-    def why_library(node, _):
+    def why_library(node, *_):
         return next(choices, "it is faster.") if matmul_ops.uses_template(node) else None
 
     monkeypatch.setattr(library, "why_library", why_library)

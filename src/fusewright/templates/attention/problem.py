@@ -199,7 +199,8 @@ class Problem:
 
     @property
     def work(self) -> Work:
-        spec, depth = self.spec, sum(map(self.head_size, (*self.score_matmuls, *self.weighted)))
+        slots = (*self.score_matmuls, *self.weighted, *([] if self.shared is None else [0]))  # dQ has Q's head size
+        spec, depth = self.spec, sum(map(self.head_size, slots))
         return Work(ix.product((*spec.grid, depth)), any((spec.mask, *spec.window, *spec.lengths)))
 
 
