@@ -40,6 +40,7 @@ RUNS = {
     "first-steps": "models.py --first-steps",
     "models-others": "models.py --suite others",
     "models-irregular": "models.py --suite irregular",
+    "loss-curve": "loss_curve.py",
     "usage": "usage.py call lengths",
     "latency": "latency.py",
     "cpu-chains": "chains.py",

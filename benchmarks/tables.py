@@ -317,6 +317,13 @@ def first_steps(results: dict) -> Table:
     return [head, *([name, *(figures(x, "first_step_s", ".1f", *pair) for pair in pairs)] for name, x in run.items())]
 
 
+def loss_curve(results: dict) -> Table:
+    run = results["loss-curve"]
+    head = ["first loss", f"mean of the last 20 of {run['steps']}", "greatest gap from eager's"]
+    rows = ([name, *(f"{figure:.3f}" for figure in row.values())] for name, row in run["rows"].items())
+    return [[title("loss-curve", run), *head], *rows]
+
+
 def usage(results: dict) -> Table:
     run = results["usage"]
     head = ["host time of a small call, µs", "50 lengths, s", "the first of them"]
@@ -420,7 +427,7 @@ TABLES = {
     for table in (
         chains, sweep, by_hand, matmuls, layers, loss, attention, flex_attention, attention_shapes, attention_memory,
         cudnn_norms, cudnn_host, irregular, few_rows, decode, cpu_decode, models, first_steps, usage, cpu, latency,
-        planning, headlines,
+        planning, loss_curve, headlines,
     )
 }  # fmt: skip
 

@@ -1,5 +1,7 @@
 """The CPU patterns. Threads share the blocks, and SIMD lanes run along a contiguous axis."""
 
+import math
+
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.errors import ScheduleError
@@ -106,7 +108,7 @@ def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
     line = CPU_LINE_BYTES // (2 if all(node.dtype.itemsize < 4 for node in nodes) else 4)
     tall, wide = (power_of_two(domain.about(size(dims), side)) for dims, side in ((read, line), (written, most)))
     if wide > _LANES:
-        wide = _LANES * evenly(ix.ceil_div(domain.about(size(written), 8 * most), _LANES), wide // _LANES)
+        wide = _LANES * evenly(math.ceil(domain.about(size(written), 8 * most) / _LANES), wide // _LANES)
     loaders = caches.keep(nodes)
     for stage in domain.digits:
         down = Cut("read", "vector" if stage in loaders else "serial", tall)

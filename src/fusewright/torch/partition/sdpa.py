@@ -29,6 +29,8 @@ _KERNELS = {
 _TAKE_GROUPED_HEADS = ("flash_attention", "flash_attention_for_cpu")
 #: What PyTorch adds to the scores that a boolean mask leaves out. The finite one is for cuDNN.
 _FILLS = (-math.inf, -65504.0)
+#: With larger heads in float32, PyTorch's memory-efficient kernel trains faster.
+_MOST_FLOAT32_HEAD_SIZE = 64
 
 
 class _Call(NamedTuple):
@@ -63,7 +65,8 @@ def _is_faster(q: TensorMetadata, is_trained: bool) -> bool:
         return True
     if q.device.type == "cpu":  # PyTorch's backward pass is very slow where it must emulate bfloat16
         return is_trained and q.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return device_of(q.device).target.has_async_mma
+    is_slower = is_trained and q.dtype == torch.float32 and q.shape[3] > _MOST_FLOAT32_HEAD_SIZE
+    return device_of(q.device).target.has_async_mma and not is_slower
 
 
 def _items(node: fx.Node) -> dict[int, fx.Node]:
