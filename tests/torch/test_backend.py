@@ -21,6 +21,8 @@ from tests.torch.support import TOLERANCE, agrees, assert_alike, compiled, left,
 
 pytestmark = [pytest.mark.usefixtures("fresh_torch"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
+LIBRARY = {"library_calls": True}
+
 
 @pytest.fixture
 def randn(hardware):
@@ -53,7 +55,7 @@ def test_explain_lists_kernels_and_the_ops_left_with_their_reasons(randn):
         y = F.gelu(F.layer_norm(x, [8]) @ w) * gain
         return y, torch.fft.fft(twice(y.detach())).abs()
 
-    explanation = fw.torch.explain(function, randn(4, 8), randn(8, 8, grad=True), gain=3)
+    explanation = fw.torch.explain(function, randn(4, 8), randn(8, 8, grad=True), gain=3, options=LIBRARY)
     reasons = dict(explanation.fallbacks)
     assert reasons.keys() == {"aten.mm", "fusewright_tests.twice", "aten._fft_r2c", "aten.abs"}
     assert "custom op" in reasons["fusewright_tests.twice"] and "complex64" in reasons["aten.abs"]
@@ -245,7 +247,7 @@ def test_a_cache_update_moves_only_its_rows(name, randn, hardware):
         return torch.bmm(q, cache[1].mT), cache, cache[0, :, :9]
 
     cache, at = randn(2, 4, 1000, 16), torch.tensor([500, 3], device=hardware)
-    explanation = agrees(step, cache, randn(4, 2, 16), at, randn(4, 1, 16), theirs={"bmm"})
+    explanation = agrees(step, cache, randn(4, 2, 16), at, randn(4, 1, 16), theirs={"bmm"}, options=LIBRARY)
     assert sum(kernel.bytes_moved for kernel in explanation.kernels) < cache.nbytes / 50
 
 
@@ -300,7 +302,9 @@ def test_autocast(randn, hardware):
             return y, F.cross_entropy(y, torch.arange(8, device=hardware))
 
     theirs = {"addmm", "mm", *["foreach_copy"] * (hardware == cast_batching._DEVICE)}
-    agrees(function, randn(8, 16), *model.parameters(), theirs=theirs, tolerance=TOLERANCE[torch.bfloat16])
+    agrees(
+        function, randn(8, 16), *model.parameters(), theirs=theirs, options=LIBRARY, tolerance=TOLERANCE[torch.bfloat16]
+    )
 
 
 OPTIMIZERS = {
@@ -381,7 +385,7 @@ def test_a_checkpointed_dropout_is_recomputed_alike(randn):
 def test_layers_that_are_alike_are_planned_once(randn, hardware):
     model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.LayerNorm(8), nn.Linear(8, 8)))).to(hardware)
     with torch.no_grad():
-        kernels = fw.torch.explain(model, randn(3, 8)).kernels
+        kernels = fw.torch.explain(model, randn(3, 8), options=LIBRARY).kernels
     assert len(kernels) == 4 and len(set(kernels)) == 1
 
 
@@ -499,7 +503,7 @@ def test_autocast_s_small_casts_share_a_call(hardware, monkeypatch):
             loss = model(x).float().square().sum()
         return loss
 
-    (ours, explanation), x = compiled(function), torch.randn(6, 8, device=hardware)
+    (ours, explanation), x = compiled(function, LIBRARY), torch.randn(6, 8, device=hardware)
     got, want = (torch.autograd.grad(run(model, x), list(model.parameters())) for run in (ours, function))
     torch.testing.assert_close(got, want, rtol=2e-2, atol=2e-2, check_stride=True)
     assert [fallback.op for fallback in explanation.fallbacks].count("foreach_copy") == 2

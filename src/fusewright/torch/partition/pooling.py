@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusewright.torch.fx_utils import insert_call, unaliased
+from fusewright.torch.fx_utils import insert_call, real_users, unaliased
 
 aten = torch.ops.aten
 #: Each backward op, with the number of axes that it pools. Its second argument is the input, and its last the indices.
@@ -24,6 +24,8 @@ def _narrowed(indices: fx.Node, plane: int, backward: fx.Node) -> fx.Node:
     dtype = next((x for x in dtypes if plane <= torch.iinfo(x).max), None)
     if dtype is None or "recompute" in indices.meta or indices.meta.get("partitioner_tag") != "is_forward":
         return indices
+    if any(user is not backward and user.op != "output" for user in real_users(indices)):
+        return indices  # another op may save the wide ones, and PyTorch 2.11 then drops the narrow ones that it needs
     saved = insert_call(indices, aten._to_copy.default, indices, dtype=dtype)
     indices.append(saved)
     saved.meta |= {"recompute": CheckpointPolicy.MUST_SAVE, "partitioner_tag": "must_be_in_forward"}
