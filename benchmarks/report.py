@@ -29,6 +29,7 @@ RUNS = {
     "by_hand": "by_hand.py",
     "products-kernels": "products.py kernels",
     "products-layers": "products.py layers",
+    "random-products": "random_products.py",
     "products-loss": "products.py loss",
     "attention": "attention.py causal decode shapes memory",
     "flex": "attention.py flex",

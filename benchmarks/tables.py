@@ -175,6 +175,16 @@ def layers(results: dict) -> Table:
     return [head, [f"{len(rows)} layers", *cells, "; ".join(behind) or "none"]]
 
 
+def random_products(results: dict) -> Table:
+    run, kinds = results["random-products"], ("forward", "data gradient", "weight gradient")
+    groups = grouped(run["rows"], {f"{op}, {kind}": f"^{op} {kind}" for op in ("matmul", "conv") for kind in kinds})
+    lines = [[title("random-products", run), "cases", "speedup over cuBLAS or cuDNN", "cases under 0.9"]]
+    for name, rows in (groups | {"all": run["rows"]}).items():
+        ratios = [row["library"] / row[OURS] for row in rows]
+        lines.append([name, str(len(rows)), spread(ratios), str(sum(ratio < 0.9 for ratio in ratios))])
+    return lines
+
+
 def loss(results: dict) -> Table:
     run = results["products-loss"]
     cells = [f"{row['ms']:.1f} ms, {row['mb']:.0f} MB, {row['first_call_s']:.1f} s" for row in run["rows"].values()]
@@ -303,11 +313,13 @@ def models(results: dict) -> Table:
     lines, timed = [], (OURS, "inductor", "eager")
     for run_name in ("models", "models-others", "models-irregular"):
         run = results[run_name]
-        lines.append([title(run_name, next(iter(run.values()))[OURS]), *[""] * 3])
+        lines.append([title(run_name, next(iter(run.values()))[OURS]), *[""] * 5])
         for name, model in run.items():
             step = [figures(model, "ms", ".1f", *timed), f"{model_speedup(model):.2f}"]
-            lines.append([name, *step, figures(model, "peak_gb", ".2f", *timed)])
-    lines[0][1:] = "step, ms: ours / Inductor / eager", "speedup over Inductor", "peak memory, GB"
+            work = (optional(model[OURS], key, ".1f") for key in ("kernels_ms", "library_ms"))
+            lines.append([name, *step, figures(model, "peak_gb", ".2f", *timed), *work])
+    lines[0][1:4] = "step, ms: ours / Inductor / eager", "speedup over Inductor", "peak memory, GB"
+    lines[0][4:] = "our step's kernels, ms", "cuBLAS's and cuDNN's among them"
     return lines
 
 
@@ -384,7 +396,7 @@ def headlines(results: dict) -> Table:
     causal, flex = results["attention"]["causal"], results["flex"]["flex"]
     forward = [speedup(row, "cudnn") for row in causal if row["name"].startswith("forward")]
     backward = [speedup(row, "deterministic") for row in causal if row["name"].startswith("backward")]
-    steps = [model_speedup(model) for name in ("models", "models-others") for model in results[name].values()]
+    steps, others = ([model_speedup(x) for x in results[name].values()] for name in ("models", "models-others"))
     irregular_steps = [model_speedup(model) for model in results["models-irregular"].values()]
     cold = [model_speedup(model, "first_step_s") for model in results["first-steps"].values()]
     tokens = [
@@ -393,11 +405,13 @@ def headlines(results: dict) -> Table:
     cpu_tokens = [
         x[OURS] / max(x["Inductor"], x["Inductor, frozen"]) for x in results["cpu-decode"]["formats"].values()
     ]
+    unfused = [row["library"] / row[OURS] for row in results["random-products"]["rows"]]
     drawn = merged(sweep_summaries(results["sweep"]))
     rows = {
         "memory-bound kernels": ("the fastest of PyTorch, cuDNN and Liger", over_best_peer(kernels)),
         f"the same on {drawn['cases']} random shapes": ("Inductor", [drawn["speedup"]]),
         "matmuls with epilogues": ("the fastest of PyTorch, cuBLASLt, cuDNN and Triton", over_best_peer(matmul_run)),
+        f"{len(unfused)} random matmuls and convolutions, with no epilogue": ("cuBLAS or cuDNN", unfused),
         "causal attention, forward": ("cuDNN", forward),
         "causal attention, backward": ("deterministic cuDNN", backward),
         "`flex_attention`, forward and backward": (
@@ -410,9 +424,10 @@ def headlines(results: dict) -> Table:
         ),
         "layer and RMS norms through the cuDNN API": ("cuDNN", over_cudnn(norms, "(layer|rms)norm")),
         "batch norms through the cuDNN API": ("cuDNN", over_cudnn(norms, "batchnorm")),
-        f"a step of {len(steps)} whole models": ("Inductor", steps),
+        "a step of GPT-2, Llama, ResNet-50 and ViT": ("Inductor", steps),
+        f"a step of {len(others)} other models": ("Inductor", others),
         "a step of Qwen3-MoE, Mamba-2 and GraphSAGE": ("Inductor", irregular_steps),
-        f"the first step of {len(cold)} of them, which compiles": ("Inductor", cold),
+        f"the first step of {len(cold)} models, which compiles": ("Inductor", cold),
         "a generated token, where both replay a CUDA graph": ("Inductor", tokens),
         "a token of SmolLM2 on a CPU, in 32, 8 and 4 bits": ("Inductor", cpu_tokens),
         "memory-bound kernels on a CPU": ("the faster of eager and Inductor", over_best_peer(results["cpu-chains"])),
@@ -427,7 +442,7 @@ TABLES = {
     for table in (
         chains, sweep, by_hand, matmuls, layers, loss, attention, flex_attention, attention_shapes, attention_memory,
         cudnn_norms, cudnn_host, irregular, few_rows, decode, cpu_decode, models, first_steps, usage, cpu, latency,
-        planning, loss_curve, headlines,
+        planning, loss_curve, random_products, headlines,
     )
 }  # fmt: skip
 
