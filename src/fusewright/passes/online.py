@@ -16,7 +16,7 @@ from fusewright.ops.online import EXP_SUM, MOMENTS
 from fusewright.ops.pointwise import mapped
 from fusewright.passes.rewriting import Context
 from fusewright.passes.simplify import is_reduction
-from fusewright.schedule.auto.limits import DEAR, IN_REGISTERS, cluster_for
+from fusewright.schedule.auto.limits import EXPENSIVE, IN_REGISTERS, cluster_for
 from fusewright.schedule.inline import regroups
 
 
@@ -38,7 +38,7 @@ def _stored_bytes(node: Node) -> int:
 
 def _is_dear(x: Node) -> bool:
     leaves = {node for node in toposort([x]) if isinstance(node, nodes.Anchor)}
-    return sum(map(cost, toposort([x], leaves))) >= DEAR
+    return sum(map(cost, toposort([x], leaves))) >= EXPENSIVE
 
 
 def _centred(node: Node, total: Reduce) -> tuple[Node, Node] | None:

@@ -23,8 +23,8 @@ from fusewright.schedule.nest import BLOCKS
 _HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h", "vectors.h"))
 #: g++ 12.2 loses the mask of a gather whose indices are all one constant. With this tuning it emits no gathers.
 _NO_GATHERS = '#if defined(__x86_64__) && !defined(__clang__)\n#pragma GCC target("tune=generic")\n#endif\n'
-#: On x86, g++ leaves it to the core to overlap a loop's vectors, but one long formula fills the core's scheduler.
-#: Templates place their own independent work, and only spill with this. Before g++ 12, the pragma drops other options.
+#: Instruction scheduling interleaves a loop's independent vectors, to hide latency. On x86 it is off by default.
+#: Templates interleave their own work, and run slower with it. Before g++ 12, the pragma drops other options.
 _INTERLEAVE = (
     '#if defined(__x86_64__) && __GNUC__ >= 12\n#pragma GCC optimize("schedule-insns", "sched-pressure")\n#endif\n'
 )

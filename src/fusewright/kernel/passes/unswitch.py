@@ -35,7 +35,7 @@ def _is_uniform(condition: Index, program: Program) -> bool:
 
 
 def _switch(block: Block, program: Program) -> Index | None:
-    """A uniform condition that chooses between dear values."""
+    """A uniform condition that chooses between expensive values."""
     for node in ir.scalars_in(block):
         if is_map(node, "where") and isinstance(test := node.args[0], Holds) and not test.args:
             uniform = [x for x in test.conditions if _is_uniform(x, program)]

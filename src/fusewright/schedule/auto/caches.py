@@ -14,7 +14,7 @@ from fusewright.ir.nodes import Broadcast, Cast, Elementwise, Gather, Node, Redu
 from fusewright.schedule import Stage
 from fusewright.schedule.auto.dims import Dim, size
 from fusewright.schedule.auto.domain import Domain
-from fusewright.schedule.auto.limits import DEAR
+from fusewright.schedule.auto.limits import EXPENSIVE
 from fusewright.schedule.inline import Use
 
 
@@ -142,7 +142,7 @@ class Caches:
     def narrowest(self, fits: Callable[[int], bool] = lambda _: False) -> list[Node]:
         """The smallest values that save the later stages from loading again: operands, or what is made of them.
 
-        A value that is dear to compute is among them, if that takes no more room or `fits` accepts an element's bytes.
+        An expensive value is among them, if that takes no more room or `fits` accepts an element's bytes.
         """
 
         def unwidened(node: Node) -> Node:
@@ -161,10 +161,10 @@ class Caches:
         options = [option for option in (with_operands([]), with_operands(values)) if option]
         smallest = min(options, key=_bytes, default=[])
         work = {x: sum(map(cost, toposort([x], self.fusion.reads))) for x in values if self.has_own_axes(x)}
-        if max(work.values(), default=0) < DEAR:
+        if max(work.values(), default=0) < EXPENSIVE:
             return smallest
-        dearest = with_operands([max(work, key=work.__getitem__)])
-        return dearest if _bytes(dearest) <= _bytes(smallest) or fits(_bytes(dearest)) else smallest
+        costliest = with_operands([max(work, key=work.__getitem__)])
+        return costliest if _bytes(costliest) <= _bytes(smallest) or fits(_bytes(costliest)) else smallest
 
     def keep_statistics(self) -> list[Stage]:
         """Gives a stage to each value that is computed once for a row, and then broadcast along it."""

@@ -10,7 +10,7 @@ IN_REGISTERS = {"rows": 8192, "columns": 512}
 BLOCK_BYTES = 64 * 1024
 CLUSTER_BYTES = BLOCK_BYTES * MOST_BLOCKS_IN_CLUSTER
 #: An element that takes this many instructions is worth keeping, in place of its operands.
-DEAR = 16
+EXPENSIVE = 16
 
 
 def cluster_for(total: int, tiles: int, target: Target, access: int, spread: float = 1) -> int | None:

@@ -40,7 +40,7 @@ def _is_vector_loop(statement: Statement) -> bool:
 
 
 def _lanes(loop: Statement) -> Block:
-    """A vector loop and its masks, without their bodies. Fused loops need the same, since a mask may end the walk."""
+    """A vector loop and its masks, without bodies. Fused loops need the same, as a mask may end the outer loop."""
     return tuple(replace(x, body=()) for x in statements((loop,)) if isinstance(x, For | If))
 
 
@@ -69,7 +69,7 @@ def _may_interleave(first: _Effects, second: _Effects) -> bool:
 
 
 def _placed(later: _Effects, earlier: Sequence[_Effects]) -> list[_Effects]:
-    """The statements with one more. It joins the first nest that it can, after the statements that it needs."""
+    """Adds a statement. It fuses with the earliest nest that it can, and its dependencies move up too."""
     found, needed, passed = [*earlier, later], list[_Effects](), list[_Effects]()
     for at in reversed(range(len(earlier))):
         one = earlier[at]
