@@ -36,7 +36,7 @@ def _stored_bytes(node: Node) -> int:
     return size
 
 
-def _is_dear(x: Node) -> bool:
+def _is_expensive(x: Node) -> bool:
     leaves = {node for node in toposort([x]) if isinstance(node, nodes.Anchor)}
     return sum(map(cost, toposort([x], leaves))) >= EXPENSIVE
 
@@ -133,7 +133,7 @@ def merge_online_reductions(graph: Graph, context: Context) -> Graph:
         access = size * math.gcd(guards.value(x.shape[order[-1]]), 8) if pairs[first][1] else VECTOR_BYTES
         blocks = cluster_for(size * guards.value(length), guards.value(tiles), target, access, choices.blocks)
         # A cluster's exchange is slower than an online pass's extra work, unless the maths is already the limit.
-        return bool(blocks) and (blocks == 1 or access < VECTOR_BYTES or _is_dear(x))
+        return bool(blocks) and (blocks == 1 or access < VECTOR_BYTES or _is_expensive(x))
 
     pairs = {first: rest for first, rest in pairs.items() if not stays_on_chip(first, rest[0])}
     if not pairs:

@@ -146,7 +146,7 @@ def _pipelines(shape: Shape, tile: SlidingTile) -> list[SlidingTile]:
         return [tile]
     down = strips_of(shape, tile.steps)[0]
     turn = max(2, down.slots // math.gcd(down.slots, down.advance))
-    unrolled = max(1, turn if turn * _fmas(shape, tile) <= _UNROLLED_FMAS else 2)
+    unrolled = turn if turn * _fmas(shape, tile) <= _UNROLLED_FMAS else 2
     depths = (ahead for ahead in (1, 2, 3) if unrolled % ahead == 0)
     # Prefetches only slow a kernel that loads a second array.
     prefetched = 0 if shape.spec.is_weight_gradient or shape.spec.fused.arrays else 2
