@@ -302,7 +302,7 @@ def test_a_shuffled_operand_is_loaded_once_and_a_step_ahead():
     assert before.count("fw_copy<16>") == step.count("fw_copy<16>") == 2 and "fw_load<16>(input" not in step
 
 
-def test_a_dear_value_is_computed_once_for_all_passes_over_a_long_row():
+def test_an_expensive_value_is_computed_once_for_all_passes_over_a_long_row():
     assert "tanhf(" not in source_of("capped_long_rows").partition("fw_shuffle")[2]
 
 

@@ -212,7 +212,7 @@ def test_64_bit_addresses(case, monkeypatch):
     assert_all_three("emulator", function, *arrays, options)
 
 
-def test_a_dear_prologue_is_computed_once():
+def test_an_expensive_prologue_is_computed_once():
     x, w, _, options = operands((2, 8, 6, 6), (8, 1, 7, 7), single, True, {"padding": 3})
     function = fw.jit(lambda x, w: fw.conv(fw.softmax(x, axis=1), w, **options))
     (kernel,) = direct_kernels("emulator", function, x, w)
