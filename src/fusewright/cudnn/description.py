@@ -135,7 +135,10 @@ class Description(NamedTuple):
         return repr((self.defaults, tensors, [(op.kind, *op[2:]) for op in self.nodes]))
 
     def symbols(self) -> dict[str, Any]:
-        """The hints for lengths (n), strides (s), ragged tokens (t), tokens per head (h) and scalars (v)."""
+        """The hints for lengths (n), strides (s), ragged tokens (t), tokens per head (h) and scalars (v).
+
+        An attention node's bounds on the sum of its lengths (m) have the position of its first output.
+        """
         found: dict[str, Any] = {}
         for index, attrs in enumerate(self.tensors):
             found |= {f"n{index}_{axis}": length for axis, length in enumerate(attrs.dim or ())}
@@ -143,4 +146,8 @@ class Description(NamedTuple):
             found |= {f"t{index}": attrs.tokens} if attrs.tokens else {}
             found |= {f"h{index}": attrs.tokens_per_head} if attrs.ragged_offset is not None else {}
             found |= {f"v{index}": 0} if attrs.is_pass_by_value else {}
+        for op in self.nodes:
+            for side in ("q", "kv"):
+                if total := op.arguments.get(f"max_total_seq_len_{side}"):
+                    found[f"m{op.outputs[0]}_{side}"] = total
         return found

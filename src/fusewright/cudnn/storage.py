@@ -34,10 +34,19 @@ class Storage(NamedTuple):
     dtype: dt.DType
     load: Callable[[Array], Array]
     store: Callable[[Array, Array], Array]
+    ragged: Ragged | None = None
 
     def within(self, form: Form, load: Callable[[Array], Array], store: Callable[[Array], Array]) -> Storage:
         """A storage that keeps this one's array inside another array, of the given form."""
         return Storage(form, self.dtype, lambda x: self.load(load(x)), lambda x, old: store(self.store(x, old)))
+
+
+class Ragged(NamedTuple):
+    """Where a ragged tensor's sequences lie. Both arrays are [B, 1, 1, 1], and are 0 where the offsets are bad."""
+
+    starts: Array  # in tokens
+    counts: Array  # of the tokens up to the next offset, and S at most
+    elements: Storage  # converts single values
 
 
 def plain(form: Form, format: Format) -> Storage:
@@ -178,12 +187,14 @@ def ragged(storage: Storage, offsets: Array, multiplier: int, tokens: Index | No
     start, count = first // step, el.minimum((end - first + step - 1) // step, number.wrap(dim[2]))
     ok = (first >= 0) & (first <= end) & (start * step == first) & (start + count <= number.wrap(tokens))
     rule = "ragged offsets must not decrease, must be whole tokens, and must stay within their tensor's array."
-    place = iota((1, 1, dim[2], 1), 2)
-    inside = place < el.where(checked(ok, Failure(OutOfRangeError, rule)), count, 0)
+    ok = checked(ok, Failure(OutOfRangeError, rule))
+    layout, place = Ragged(el.where(ok, start, 0), el.where(ok, count, 0), storage), iota((1, 1, dim[2], 1), 2)
+    inside = place < layout.counts
     at = [views.expanded(el.where(inside, start + place, 0), dim), iota(dim, 1), iota(dim, 3)]
     return Storage(
         Form((tokens, *row.dim), (pitch, *row.stride)),
         storage.dtype,
         lambda x: storage.load(el.where(inside, indexing.gather(x, at, dim), False)),
         lambda x, old: Array(indexing.scatter(old, storage.store(x, old), inside, at)),
+        layout,
     )

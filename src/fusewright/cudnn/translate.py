@@ -15,6 +15,7 @@ from fusewright.cudnn.description import Description, Link, Operation, Ref, Scor
 from fusewright.cudnn.enums import data_type, tensor_reordering
 from fusewright.cudnn.errors import GraphError, cudnnGraphNotSupportedError
 from fusewright.cudnn.formats import BITS, FORMATS, Format, converted
+from fusewright.cudnn.packing import Packing, RaggedInput
 from fusewright.cudnn.registry import KINDS
 from fusewright.cudnn.storage import Blocks
 from fusewright.cudnn.strides import Form, listed
@@ -26,7 +27,7 @@ from fusewright.ir.errors import DTypeError, FusewrightError
 from fusewright.ir.graph import Graph
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
-from fusewright.ir.nodes import Input, Scalar
+from fusewright.ir.nodes import Input, Node, Scalar
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array
 from fusewright.ops.creation import iota
@@ -72,6 +73,7 @@ class Output(NamedTuple):
     value: Array
     stride: tuple[Index, ...] | None
     blocks: Blocks | None = None  # if it holds the scales of blocks
+    packed: tuple[Packing, Array] | None = None  # the same values with no padding, from which a ragged tensor is stored
 
 
 class Scoring(NamedTuple):
@@ -110,7 +112,9 @@ class Call(Trace):
         self.values: dict[int, Array] = {}
         self.forms: dict[int, Form] = {}  # these count values, not vectors
         self.buffers: list[Buffer] = []
-        self.results: list[tuple[int, Form, Blocks | None]] = []
+        self.results: list[tuple[int, Form, Output]] = []
+        self.ragged_inputs: dict[Node, RaggedInput] = {}  # by their padded values
+        self.tables: list[Node] = []  # these get memory, if an output needs them
         self.producers = {tensor: op for op in description.nodes for tensor in op.outputs if tensor is not None}
         self.has_norm = any(op.kind in _NORMS for op in description.nodes)
         # The tensors that score functions are called with. `add` extends it with all that is computed from them.
@@ -297,10 +301,12 @@ class Call(Trace):
             else:
                 stored, memory = self._memory(tensor, form, blocks)
                 self.values[tensor] = stored.load(memory)
+                if stored.ragged:
+                    self.ragged_inputs[self.values[tensor].node] = RaggedInput(stored.ragged, memory)
         self.format(tensor)
         return self.values[tensor].copy()
 
-    def write(self, link: Link, value: Array) -> None:
+    def write(self, link: Link, value: Output | Array) -> None:
         """Fills an output that the user has made and passed in."""
         if link.index in self.values or link.index in self.producers:
             raise GraphError(
@@ -316,7 +322,7 @@ class Call(Trace):
     def _finish(self, tensor: int, result: Output | Array) -> None:
         if not isinstance(result, Output):
             result = Output(result, strides.dense(result.extents).stride)
-        value, usual, blocks = result
+        value, usual = result.value, result.stride
         attrs, (dim, stride) = self.attrs(tensor), self.declared(tensor)
         self.values[tensor] = value = self.rounded(tensor, value)
         if dim is not None and attrs.reordering is not tensor_reordering.NONE and len(dim) == value.ndim:
@@ -337,7 +343,7 @@ class Call(Trace):
         self.translation.forms[tensor] = form = self._record_form(tensor, value.extents, stride or usual or ())
         require_bounded(attrs, *([self.guards.value(x) for x in part] for part in form))  # before it can grow further
         if not attrs.is_virtual:
-            self.results.append((tensor, form, blocks))
+            self.results.append((tensor, form, result))
 
     def _computed(self, value_of: Callable[[int], Array]) -> list[Any]:
         """Runs the current node's formula."""
@@ -389,16 +395,22 @@ class Call(Trace):
                     "outputs must stay virtual."
                 )
 
+    def _stored(self, tensor: int, result: Output, stored: storage.Storage, memory: Array) -> Array:
+        if not (stored.ragged and result.packed):
+            return stored.store(self.values[tensor], memory)
+        packing, value = result.packed
+        return packing.store(stored.ragged, self.rounded(tensor, value), memory)
+
     def finished(self) -> Translation:
         if not self.results:
             raise GraphError("the graph has no output. Mark one with set_output(True).")
         writes = {}
-        for tensor, form, blocks in self.results:
-            stored, memory = self._memory(tensor, form, blocks, is_output=True)
+        for tensor, form, result in self.results:
+            stored, memory = self._memory(tensor, form, result.blocks, is_output=True)
             if 0 not in form.dim:
-                store = functools.partial(stored.store, self.values[tensor], memory)
+                store = functools.partial(self._stored, tensor, result, stored, memory)
                 writes[len(self.buffers) - 1] = self.labelled("store", store).node
-        self.translation.graph = Graph(tuple(self.buffers), (), writes, self.labels)
+        self.translation.graph = Graph(tuple(self.buffers), (), writes, self.labels, stored=tuple(self.tables))
         return self.translation
 
 

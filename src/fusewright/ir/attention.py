@@ -103,13 +103,14 @@ class Result(NamedTuple):
 class AttentionSpec(NamedTuple):
     """What an attention kernel computes. A pair has the queries' value and the keys'.
 
-    The lengths, the starts and the window depend on b alone.
+    The lengths, the starts and the window depend on b alone. After the pair of `starts` may come one for each of q, k,
+    v and dO. An operand that has one lies in another way than its side's results, and may have gaps.
     """
 
     grid: tuple[Index, ...]
     group: int  # how many query heads share one key head
     lengths: tuple[Node | None, Node | None]  # None for all of the grid
-    starts: tuple[Node | None, Node | None]  # where a sequence begins, if they are packed end to end
+    starts: tuple[Node | None, ...]  # where a sequence begins, if they are packed end to end
     pages: tuple[Node, ...]  # if k and v are pools, the page that holds key j in each
     window: tuple[Node | None, Node | None]  # the sliding window: the least and the greatest j - i
     mask: Node | None = None
@@ -128,6 +129,13 @@ class AttentionSpec(NamedTuple):
     @property
     def streamed(self) -> Node:
         return (J, I)[self.side]
+
+    def own_start(self, operand: int) -> Node | None:
+        """Where a sequence begins in an operand that has its own start. Rows outside the sequences may not exist."""
+        return self.starts[2 + operand] if self.starts[2:] else None
+
+    def start_in(self, operand: int) -> Node | None:
+        return self.own_start(operand) or self.starts[operand in (KEY, VALUE)]
 
     def is_shared(self, result: Result) -> bool:
         """Whether the result is the dQ of a single-pass backward kernel."""

@@ -15,6 +15,7 @@ from fusewright.ir.attention import (
     QUERY,
     ROW_MAX,
     ROW_SUM,
+    VALUE,
     Attention,
     AttentionSpec,
     B,
@@ -29,10 +30,11 @@ from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Anchor, Check, InOrder, Input, Node
 from fusewright.ir.target import Target
-from fusewright.ops import casts, quick, reductions, views
+from fusewright.ops import casts, indexing, quick, reductions, views
 from fusewright.ops.array import Array
-from fusewright.ops.attention.nodes import attention_results, finished, place
+from fusewright.ops.attention.nodes import attention_results, finished, length_of, place
 from fusewright.ops.attention.scalars import on_grid
+from fusewright.ops.creation import iota
 from fusewright.ops.elementwise import where
 from fusewright.passes.operands import cheaply_from
 from fusewright.passes.rewriting import Context, Rewriter
@@ -53,7 +55,18 @@ _TILE_KEYS, _MOST_IN_SINGLE_PASS = 128, 128
 _TALL = 4
 
 
-def _prepared_operand(operand: Node, rewriter: Rewriter) -> Node:
+def _up_to_last_sequence(spec: AttentionSpec, which: int, operand: Node) -> Node:
+    """An operand for which a copy reads no row after the last sequence, where such a row may not exist."""
+    if not (start := spec.own_start(which)):
+        return operand
+    length, shape = length_of(spec, which in (KEY, VALUE)), operand.shape
+    ends = on_grid(where(length > 0, Array(start) + length, 0).node, {B: place(spec.grid[0], 0, 1)})
+    at = [iota(shape, axis) for axis in range(4)]
+    at[2] = where(at[2] < reductions.max(ends), at[2], 0)
+    return indexing.gather(Array(operand), at, shape).node
+
+
+def _prepared_operand(spec: AttentionSpec, which: int, operand: Node, rewriter: Rewriter) -> Node:
     """A GPU needs an operand in memory with aligned rows. Speculation takes a computed one's likely layout."""
     stored = rewriter.stored
     source = viewed(operand, stored)
@@ -67,6 +80,7 @@ def _prepared_operand(operand: Node, rewriter: Rewriter) -> Node:
             stored.append(source)
         return operand
     whole = VECTOR_BYTES // operand.dtype.itemsize
+    operand = _up_to_last_sequence(spec, which, operand)
     stored.append(in_order(operand, InOrder((0, 1, 2, 3), ix.ceil_div(operand.shape[3], whole) * whole)))
     return stored[-1]
 
@@ -95,7 +109,8 @@ def _is_decoding(spec: AttentionSpec, guards: Guards) -> bool:
     if guards.at_most(queries, attention.FEW_QUERIES * sequences):
         return True
     is_short = guards.at_most(queries, _SOME_QUERIES * sequences)
-    return is_short and guards.at_most(queries * _LONG_CACHE, keys * sequences)
+    key_sequences = batch if spec.starts[1] else 1
+    return is_short and guards.at_most(queries * key_sequences * _LONG_CACHE, keys * sequences)
 
 
 def _splits(spec: AttentionSpec, guards: Guards, target: Target) -> int:
@@ -128,7 +143,8 @@ def _has_few_tiles(spec: AttentionSpec, heads: Index, guards: Guards, target: Ta
     """
     batch, _, queries, keys = spec.grid
     enough = target.sm_count * (3 if any((spec.mask, *spec.window)) else 1) // 2
-    return not guards.has_changed(queries, keys) and guards.prefers(batch * heads * keys, enough * _TILE_KEYS - 1)
+    all_keys = keys if spec.starts[1] else batch * keys
+    return not guards.has_changed(queries, keys) and guards.prefers(heads * all_keys, enough * _TILE_KEYS - 1)
 
 
 def _splits_heads(spec: AttentionSpec, guards: Guards, target: Target) -> bool:
@@ -165,8 +181,11 @@ def _prepared(recomputed: Container[Node], node: Attention, rewriter: Rewriter) 
     needs_same_scores = rewriter.choices.batch_invariant or rewriter.originals[node] in recomputed
     decodes = not needs_same_scores and decode.suits(spec, node.args, guards, target)
     count = attention.operand_count(spec)
-    kind, prepare = (DecodeAttention, _in_place) if decodes else (Attention, _prepared_operand)
-    operands = [Array(prepare(arg, rewriter)) for arg in node.args[:count]]
+    kind = DecodeAttention if decodes else Attention
+    operands = [
+        Array(_in_place(arg, rewriter) if decodes else _prepared_operand(spec, which, arg, rewriter))
+        for which, arg in enumerate(node.args[:count])
+    ]
     spec = spec._replace(block_mask=None) if decodes else spec
     used = {x.source for x in toposort(attention.scalars_in(spec)) if isinstance(x, Element)}
     sources = [viewed(arg, stored) for arg in node.args[count:] if arg in used]

@@ -92,7 +92,7 @@ def sdpa(call: Call, q: Array, k: Array, v: Array, options: SdpaOptions) -> list
     """
     builder = SdpaBuilder(call, options, (q, k, v))
     found = builder.forward(_stored_dtype(call, 0))
-    return [call.ordered(found.out, "q"), builder.stats(found)]
+    return [builder.output(found.out, "q"), builder.stats(found)]
 
 
 @_sdpa_node(*_GRADIENTS, names=["sdpa_backward", "scaled_dot_product_flash_attention_backward"], options=_BACKWARD)
@@ -100,8 +100,9 @@ def sdpa_backward(
     call: Call, q: Array, k: Array, v: Array, o: Array, dO: Array, stats: Array, options: SdpaOptions
 ) -> list[Output]:
     """The gradients of `sdpa`, always deterministic. Without `score_mod_bprop`, `score_mod` is differentiated."""
-    found = SdpaBuilder(call, options, (q, k, v)).backward(o, stats, dO, _stored_dtype(call, 0, 1, 2))
-    return list(map(call.ordered, found.of_operands, "qkv"))
+    builder = SdpaBuilder(call, options, (q, k, v, dO))
+    found = builder.backward(o, stats, _stored_dtype(call, 0, 1, 2))
+    return list(map(builder.output, found.of_operands, "qkv"))
 
 
 @_sdpa_node("::O", "::Stats", "::Amax_S", "::Amax_O", options=_FP8)
@@ -124,7 +125,7 @@ def sdpa_fp8(
     builder = SdpaBuilder(call, options, operands, Units(*units)._replace(weight=rounding))
     found = builder.forward(dt.float32)
     out = found.out * float8.one_number("scale_o", scale_o)
-    return [call.ordered(out, "q"), builder.stats(found), _amax(found.max_weight), _amax(found.out)]
+    return [builder.output(out, "q"), builder.stats(found), _amax(found.max_weight), _amax(found.out)]
 
 
 @_sdpa_node(*_GRADIENTS, *_AMAXES, "::Amax_dP", options=_FP8_BACKWARD)
@@ -152,13 +153,14 @@ def sdpa_fp8_backward(
 ) -> list[Output | Array]:
     """The scores' gradients times scale_dP are rounded to dO's data type."""
     descales = descale_q, descale_k, descale_v, descale_dO
-    (*operands, g), units = zip(*map(float8.widened, ("q", "k", "v", "dO"), (q, k, v, dO), descales), strict=True)
+    operands, units = zip(*map(float8.widened, ("q", "k", "v", "dO"), (q, k, v, dO), descales), strict=True)
     roundings = map(float8.rounding_of, ("s", "dP"), (scale_s, scale_dP), (descale_s, descale_dP), (q.dtype, dO.dtype))
     out = casts.widen(o) * float8.one_number("descale_o", descale_o)
-    found = SdpaBuilder(call, options, operands, Units._make((*units, *roundings))).backward(out, stats, g, dt.float32)
+    builder = SdpaBuilder(call, options, operands, Units._make((*units, *roundings)))
+    found = builder.backward(out, stats, dt.float32)
     scales = map(float8.one_number, ("scale_dQ", "scale_dK", "scale_dV"), (scale_dQ, scale_dK, scale_dV))
     scaled = (x * scale for x, scale in zip(found.of_operands, scales, strict=True))
-    return [*map(call.ordered, scaled, "qkv"), *map(_amax, (*found.of_operands, found.max_ds))]
+    return [*map(builder.output, scaled, "qkv"), *map(_amax, (*found.of_operands, found.max_ds))]
 
 
 #: The shape of an MXFP8 block along an operand's rows, and down its columns.
@@ -238,5 +240,5 @@ def sdpa_mxfp8_backward(
     k = _from_both_copies(call, "k", k, descale_k, k_T, descale_k_T)
     v = _dequantised(call, "v", v, descale_v, _ALONG).values
     g = _from_both_copies(call, "dO", dO, descale_dO, dO_T, descale_dO_T)
-    found = SdpaBuilder(call, options, (q, k, v)).backward(o_f16, stats, g, dt.float32, dO_f16)
+    found = SdpaBuilder(call, options, (q, k, v, g)).backward(o_f16, stats, dt.float32, dO_f16)
     return [*map(call.ordered, found.of_operands, "qkv"), *map(_amax, found.of_operands)]

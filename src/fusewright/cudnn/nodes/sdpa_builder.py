@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from fusewright.cudnn import enums
+from fusewright.cudnn import enums, strides
 from fusewright.cudnn.description import Link, Scores
 from fusewright.cudnn.enums import attention_implementation
 from fusewright.cudnn.errors import GraphError
@@ -21,10 +21,21 @@ from fusewright.cudnn.nodes.operands import (
 )
 from fusewright.cudnn.nodes.sampling import random_key
 from fusewright.cudnn.nodes.scores import page_table_of, unpaged
+from fusewright.cudnn.packing import Packing
 from fusewright.cudnn.strides import listed
-from fusewright.cudnn.translate import Call, Scoring
+from fusewright.cudnn.translate import Call, Output, Scoring
 from fusewright.ir import dtypes as dt
-from fusewright.ir.attention import PLACES
+from fusewright.ir import index as ix
+from fusewright.ir.attention import (
+    COTANGENT,
+    FEW_QUERIES,
+    KEY,
+    MAX_HEAD_SIZE,
+    MAX_SEQUENCE_LENGTH,
+    PLACES,
+    QUERY,
+    VALUE,
+)
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index
 from fusewright.ops import casts, quick, reductions, views
@@ -72,6 +83,8 @@ class SdpaOptions(NamedTuple):
     seq_len_kv: Array | None = None
     cu_seq_len_q: Array | None = None
     cu_seq_len_kv: Array | None = None
+    max_total_seq_len_q: int | None = None
+    max_total_seq_len_kv: int | None = None
     paged_attention_k_table: Array | None = None
     paged_attention_v_table: Array | None = None
     paged_attention_max_seq_len_kv: int | None = None
@@ -85,8 +98,6 @@ class SdpaOptions(NamedTuple):
     dBias: Link | None = None
     dSink_token: Link | None = None
     # These change nothing.
-    max_total_seq_len_q: int | None = None
-    max_total_seq_len_kv: int | None = None
     implementation: attention_implementation = attention_implementation.AUTO
     unfuse_fma: bool = False
     use_deterministic_algorithm: bool = False
@@ -127,11 +138,12 @@ def _four_axes(name: str, x: Array | None) -> Array | None:
 
 
 class SdpaBuilder:
-    """Builds one sdpa node."""
+    """Builds one sdpa node. Where a side is ragged, its results are packed, and `output` gives their padded values."""
 
     def __init__(self, call: Call, given: SdpaOptions, operands: Sequence[Array], units: Units | None = None) -> None:
-        self.call, self.given = call, given
-        require_rank(4, **dict(zip("qkv", operands, strict=True)))
+        """The operands are q, k, v and, in a backward node, dO."""
+        self.call, self.given, self.operands = call, given, operands
+        require_rank(4, **dict(zip("qkv", operands, strict=False)))
         window = given.window()
         if any(side is not None and side < 0 for side in window["window"]):
             raise GraphError("a left bound must be 1 or more, and a right bound 0 or more.")
@@ -139,7 +151,7 @@ class SdpaBuilder:
         if sink is not None and sink.extents[2:] != (1, 1):
             raise GraphError("sink_token must have dim [1, H, 1, 1].")
         self.sinks = None if sink is None else views.reshaped(sink, sink.extents[:2])
-        (q, k, v), sequences = self._sequences(operands)
+        (q, k, v), sequences = self._sequences(operands[:3])
         self.heads = q.extents[1]
         self.shape = [*q.extents[:3], None if "page_table" in sequences else k.extents[2]]
         scale, dropout = given.attn_scale, list[Any](given.dropout or (0.0, 0, 0))
@@ -155,7 +167,10 @@ class SdpaBuilder:
             **window,
             **sequences,
         )
-        self.attention = self._attention((q, k, v), options, units)
+        self.packings: dict[str, Packing] = {}  # by side
+        self.g_in_place: Array | None = None
+        self.padded = self._attention((q, k, v), options, units)
+        self.attention = self._packed_attention(options, units) or self.padded
         self.call.uses_tf32(dt.bfloat16)
         if not is_drawn:
             mask, factor = self._picked("the dropout mask", dropout[0]), one_number("the dropout scale", dropout[1])
@@ -170,6 +185,54 @@ class SdpaBuilder:
         operands = [casts.convert(x, dt.bfloat16) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in operands]
         dtype = functools.reduce(casts.promote, (x.dtype for x in operands))
         return AttentionCall([casts.convert(x, dtype) for x in operands], options, units, any_size=True)
+
+    def _ragged_sides(self) -> list[str]:
+        """The sides whose tokens are packed. A few queries stay padded, as the decode kernel needs."""
+        given, spec, (q, _, v) = self.given, self.padded.spec, self.padded.operands
+        has_scores_in_memory = given.dBias or max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE
+        if has_scores_in_memory or given.block_mask is not None or 0 in spec.grid:
+            return []
+        is_paged = given.paged_attention_k_table is not None or given.paged_attention_v_table is not None
+        sides = ["q"] if is_ragged(self.call, "q") and not guards().at_most(spec.grid[2], FEW_QUERIES) else []
+        sides += ["kv"] if is_ragged(self.call, "kv") and not is_paged else []
+        rows = {"q": spec.grid[2] * spec.group, "kv": spec.grid[3]}
+        return [side for side in sides if guards().allows(spec.grid[0] * rows[side], MAX_SEQUENCE_LENGTH)]
+
+    def _packed_attention(self, options: Options, units: Units | None) -> AttentionCall | None:
+        """The attention on packed tokens, if it has a ragged side. The padded one has checked the shapes."""
+        if not (sides := self._ragged_sides()):
+            return None
+        call, operands = self.call, [*self.padded.given, *self.operands[3:]]
+        if len(operands) > COTANGENT:
+            self.padded.require_results(cotangent=operands[COTANGENT])
+            operands[COTANGENT] = casts.convert(operands[COTANGENT], operands[QUERY].dtype)
+        for side in sides:
+            places = [at for at in ((QUERY, COTANGENT) if side == "q" else (KEY, VALUE)) if at < len(operands)]
+            own, lengths = [operands[at] for at in places], getattr(options, f"{side}_lengths")
+            has_total = (getattr(self.given, f"max_total_seq_len_{side}") or 0) > 0
+            total = ix.symbol(f"m{call.output()}_{side}") if has_total else None
+            packing = self.packings[side] = Packing(side, own, lengths, total, call.ragged_inputs, call.tables)
+            # If k and v differ in their heads, one is repeated, which takes a copy.
+            own, offsets = packing.operands(own, in_place=guards().equal(own[0].extents[1], own[-1].extents[1]))
+            for at, x in zip(places, own, strict=True):
+                operands[at] = x
+            options = options._replace(**{f"{side}_lengths": None, f"{side}_offsets": offsets})
+        self.g_in_place = operands[COTANGENT] if len(operands) > COTANGENT else None
+        return AttentionCall(operands[:3], options, units)
+
+    def _packed(self, x: Array) -> Array:
+        """A padded array with a row for each query, as the attention takes it."""
+        return self.packings["q"].packed(x) if "q" in self.packings else x
+
+    def output(self, x: Array, model: str | None = None, fill: float = 0.0) -> Output:
+        """An output from an array that has the results' rows. It has `fill` past each length.
+
+        Its side and the order of its axes are the operand `model`'s. By default it is row-major, on the queries' side.
+        """
+        packing = self.packings.get("kv" if model in ("k", "v") else "q")
+        value = packing.padded(x, fill) if packing else x
+        found = self.call.ordered(value, model) if model else Output(value, strides.dense(value.extents).stride)
+        return found._replace(packed=(packing, x)) if packing else found
 
     def _lengths(self, side: str, batch: Index) -> Array | None:
         """The sequence lengths of side "q" or "kv", from either of their two forms."""
@@ -226,7 +289,7 @@ class SdpaBuilder:
         return logit
 
     def _dump(self, link: Link) -> None:
-        grid, survives = self.attention.spec.grid, self.attention.dropout_mask
+        grid, survives = self.padded.spec.grid, self.attention.dropout_mask
         declared = self.call.declared(link.index)[0] or grid
         grid = (*grid[:3], declared[-1]) if self.shape[3] is None else grid
         givens = {name: place(grid[axis], axis, 4) for axis, name in enumerate(PLACES)}
@@ -240,27 +303,28 @@ class SdpaBuilder:
         if self.sinks is not None:
             row_max = el.maximum(row_max, casts.convert(self.sinks, dt.float32)[..., None])
         if self.given.score_max:
-            self.call.write(self.given.score_max, where(is_empty, -math.inf, row_max)[..., None])
+            score_max = where(is_empty, -math.inf, row_max)[..., None]
+            self.call.write(self.given.score_max, self.output(score_max, fill=-math.inf))
         if self.given.score_sum_exp:
             row_sum = el.exp(found.log_sum + (max_logit - row_max))
-            self.call.write(self.given.score_sum_exp, where(is_empty, 0, row_sum)[..., None])
+            self.call.write(self.given.score_sum_exp, self.output(where(is_empty, 0, row_sum)[..., None]))
         return found
 
-    def stats(self, found: Forward) -> Array:
+    def stats(self, found: Forward) -> Output:
         lse = found.lse * quick.LOG2_E if self.given.stats_use_log2 else found.lse
-        return views.expand_dims(lse, 3)
+        return self.output(views.expand_dims(lse, 3), fill=-math.inf)
 
-    def backward(self, out: Array, stats: Array, g: Array, dtype: DType, unrounded_g: Array | None = None) -> Backward:
-        """The gradients. If `unrounded_g` is given, it replaces `g` in each row's sum of out * g."""
-        attention = self.attention
-        require_dim((*attention.operands[0].extents[:3], 1), {"stats": stats})
-        lse = views.squeeze(stats, 3)
-        attention.require_results(out=out, lse=lse, cotangent=g)
+    def backward(self, out: Array, stats: Array, dtype: DType, unrounded_g: Array | None = None) -> Backward:
+        """The gradients. If `unrounded_g` is given, it replaces dO in each row's sum of out * dO."""
+        attention, g = self.attention, self.operands[COTANGENT]
+        require_dim((*self.padded.operands[0].extents[:3], 1), {"stats": stats})
+        self.padded.require_results(out=out, lse=views.squeeze(stats, 3), cotangent=g)
+        out, stats, g = map(self._packed, (out, stats, g))
         excess = None
         if unrounded_g is not None:
-            attention.require_results(dO_f16=unrounded_g)
-            excess = reductions.sum(casts.widen(out) * (casts.widen(g) - casts.widen(unrounded_g)), 3)
-        found = attention.backward(out, None, lse, g, excess, dtype)
+            self.padded.require_results(dO_f16=unrounded_g)
+            excess = reductions.sum(casts.widen(out) * (casts.widen(g) - casts.widen(self._packed(unrounded_g))), 3)
+        found = attention.backward(out, None, views.squeeze(stats, 3), g, excess, dtype, self.g_in_place)
         for name, source, x in (("dBias", "bias", self.bias), ("dSink_token", "sink_token", self.sinks)):
             link = getattr(self.given, name)
             if link is None:

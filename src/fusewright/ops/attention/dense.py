@@ -34,7 +34,7 @@ from fusewright.ops.elementwise import maximum, where
 def _operand(spec: AttentionSpec, which: int, x: Array) -> Array:
     """An operand as a dense array for each sequence and each query head, with zeros beyond the sequence's length."""
     side = int(which in (KEY, VALUE))
-    at, start, column = (I, J)[side], spec.starts[side], Given((), (), dt.int32, "column")
+    at, start, column = (I, J)[side], spec.start_in(which), Given((), (), dt.int32, "column")
     batch, row = Array(B), Array(at) + Array(start) if start else Array(at)
     if side and spec.pages:
         batch, row = Array(spec.pages[which - KEY]), row % x.shape[2]

@@ -228,12 +228,20 @@ class AttentionCall:
         return where(self.dropout_mask, fma(Array(DP), scale, -mean), -mean)
 
     def backward(
-        self, out: Array, row_max: Array | None, log_sum: Array, g: Array, of_lse: Array | None, dtype: DType
+        self,
+        out: Array,
+        row_max: Array | None,
+        log_sum: Array,
+        g: Array,
+        of_lse: Array | None,
+        dtype: DType,
+        g_in_place: Array | None = None,
     ) -> Backward:
-        """With no `row_max`, `log_sum` is the whole log-sum-exp."""
-        units, spec, operands = self.units, self.spec, [*self.operands, casts.convert(g, self.operands[0].dtype)]
+        """With no `row_max`, `log_sum` is the whole log-sum-exp. `g_in_place` is dO where it has a start of its own."""
+        units, spec, g = self.units, self.spec, casts.convert(g, self.operands[0].dtype)
+        operands = [*self.operands, g if g_in_place is None else g_in_place]
         # FlashAttention's D: each row's weighted mean of dP.
-        rough = reductions.sum(casts.convert(out, dt.float32) * casts.widen(operands[COTANGENT]), 3)
+        rough = reductions.sum(casts.convert(out, dt.float32) * casts.widen(g), 3)
         rough = rough * on_grid(units.cotangent.node, {}) if isinstance(units.cotangent, Array) else rough
         mean, log_sum = rough if of_lse is None else rough - of_lse, casts.convert(log_sum, dt.float32)
         weight = self._weight(row_max, log_sum)

@@ -1,10 +1,11 @@
 """Where each sequence's queries and keys lie, and which of them can meet."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from fusewright.ir import dtypes as dt
-from fusewright.ir.attention import MAX_SEQUENCE_LENGTH, AttentionSpec, B, J
+from fusewright.ir.attention import COTANGENT, KEY, MAX_SEQUENCE_LENGTH, QUERY, VALUE, AttentionSpec, B, J
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Failure, Node
@@ -16,6 +17,14 @@ from fusewright.ops.attention.scalars import element
 from fusewright.ops.elementwise import clip, minimum, where
 from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import guards
+
+
+class PackedSide(NamedTuple):
+    """Offsets that the caller has checked, for operands that each lie in their own way. Its arrays are int32."""
+
+    offsets: Array  # of the results' rows
+    tokens: Index  # how many rows those have
+    starts: Sequence[Array | None]  # [batch], in q and perhaps dO, or in k and v; None where they are the offsets
 
 
 def _integers(name: str, value: Any, shape: str) -> Array:
@@ -48,6 +57,10 @@ def _if_valid(ok: Array, message: str, *values: Array) -> list[Node]:
 def _side(name: str, lengths: Any, offsets: Any, batch: Index, extent: Index) -> tuple[Node | None, Node | None]:
     """A sequence's length and start."""
     b, length, start, room = Array(B), None, None, number.wrap(extent)
+    if isinstance(offsets, PackedSide):
+        _require_batch(f"{name}_offsets", offsets.offsets, batch + 1)
+        first = element(offsets.offsets, b)
+        return (element(offsets.offsets, b + 1) - first).node, first.node
     if offsets is not None:
         offsets = _integers(f"{name}_offsets", offsets, "[batch + 1]")
         _require_batch(f"{name}_offsets", offsets, batch + 1)
@@ -63,6 +76,15 @@ def _side(name: str, lengths: Any, offsets: Any, batch: Index, extent: Index) ->
         rule = f"{name}_lengths must lie in [0, the sequence's capacity]."
         (length,) = _if_valid((own >= 0) & (own <= room), rule, own)
     return length, start
+
+
+def _own_starts(options: Options) -> list[Node | None]:
+    """Where a sequence begins in q, k, v and dO, if any of them has a start of its own."""
+    starts: list[Node | None] = [None] * 4
+    for side, operands in ((options.q_offsets, (QUERY, COTANGENT)), (options.kv_offsets, (KEY, VALUE))):
+        for operand, given in zip(operands, side.starts if isinstance(side, PackedSide) else (), strict=False):
+            starts[operand] = None if given is None else element(given, Array(B)).node
+    return starts if any(starts) else []
 
 
 def _pages(tables: Any, batch: Index, k: Array, v: Array) -> tuple[Index, tuple[Node, ...]]:
@@ -136,18 +158,22 @@ def shared_heads(q: Array, k: Array, v: Array, widest: int) -> tuple[int, list[A
 def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> AttentionSpec:
     """A spec with the grid, the sequences and the sliding window, and no maths yet."""
     batch, heads, queries, _ = q.extents
-    if options.q_offsets is not None:
+    if isinstance(options.q_offsets, PackedSide):
+        batch, queries = guards().extent(options.q_offsets.offsets.extents[0] - 1), options.q_offsets.tokens
+    elif options.q_offsets is not None:
         _require_batch("q, with q_offsets,", q, 1)
         count = _integers("q_offsets", options.q_offsets, "[batch + 1]").extents[0]
         if not guards().at_most(2, count):
             raise ShapeError("attention's q_offsets must hold a start and an end for one sequence at least.")
         batch = guards().extent(count - 1)
-    if options.page_table is None:
+    if isinstance(options.kv_offsets, PackedSide):
+        keys, pages = options.kv_offsets.tokens, tuple[Node, ...]()
+    elif options.page_table is None:
         for name, x in (("k", k), ("v", v)):
             _require_batch(name, x, batch if options.kv_offsets is None else 1)
         if not guards().equal(k.extents[2], v.extents[2]):
             raise ShapeError(f"k and v must be equally long, got {described(k.extents)} and {described(v.extents)}.")
-        keys, pages = k.extents[2], tuple[Node, ...]()
+        keys, pages = k.extents[2], ()
     elif options.kv_offsets is None:
         keys, pages = _pages(options.page_table, batch, k, v)
     else:
@@ -159,5 +185,6 @@ def geometry(q: Array, k: Array, v: Array, group: int, options: Options) -> Atte
         )
     of_q = _side("q", options.q_lengths, options.q_offsets, batch, queries)
     of_k = _side("kv", options.kv_lengths, options.kv_offsets, batch, keys)
-    spec = AttentionSpec(grid, group, (of_q[0], of_k[0]), (of_q[1], of_k[1]), pages, (None, None))
+    starts = of_q[1], of_k[1], *_own_starts(options)
+    spec = AttentionSpec(grid, group, (of_q[0], of_k[0]), starts, pages, (None, None))
     return spec._replace(window=_sliding_window(spec, options))

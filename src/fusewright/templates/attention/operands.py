@@ -8,10 +8,9 @@ from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES, Buffer
 from fusewright.ir.errors import ScheduleError
 from fusewright.ir.guards import Guards
-from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read
-from fusewright.kernel.ir import reads_in
+from fusewright.kernel.ir import Element, reads_in
 from fusewright.kernel.tma import StridedArray, strided_array
 from fusewright.templates.attention.outputs import AXES
 from fusewright.templates.attention.problem import COORDINATES, Problem, operand_element
@@ -37,13 +36,22 @@ def staged_arrays(problem: Problem) -> dict[Node, StridedArray]:
     """The reads of one element for each score, as of a bias, that can come through shared memory with each step."""
     guards, extents = problem.guards, dict(reversed(list(zip(COORDINATES.values(), problem.spec.grid, strict=True))))
 
-    def always_holds(condition: Index) -> bool:
-        limits = ((ix.open_variable(name) - condition, extents[name]) for name in "ij")
-        return any(not ix.varies(limit) and guards.at_most(extent, limit) for limit, extent in limits)
+    def array_of(read: Element) -> StridedArray | None:
+        """Along a packed side, the grid counts the tokens of all sequences, so the array's own length is the limit."""
+        own = dict(extents)
+        for condition in read.when:
+            for name, start in zip("ij", problem.spec.starts, strict=False):
+                if not ix.varies(limit := ix.open_variable(name) - condition):
+                    own[name] = guards.minimum(own[name], limit) if start else own[name]
+                    if guards.at_most(own[name], limit):
+                        break
+            else:
+                return None
+        return strided_array(read, own, guards)
 
     def found() -> dict[Node, StridedArray]:
         reads = reads_in(problem.inlined(problem.per_score, per_score=True))
-        arrays = {x: strided_array(x, extents, guards) for x in reads if all(map(always_holds, x.when))}
+        arrays = {read: array_of(read) for read in reads}
         return dict([(read, array) for read, array in arrays.items() if array][:_MOST_STAGED])
 
     found()  # what it guards changes how the reads are spelled

@@ -66,8 +66,10 @@ class Pipelines:
 
     def is_trimmed(self, slot: int) -> bool:
         """Whether the rows beyond a sequence's length must not be read."""
-        spec = self.problem.spec
-        return self.problem.is_paged(slot) or (slot >= 2 and bool(spec.lengths[1 - spec.side]))
+        problem, spec = self.problem, self.problem.spec
+        if problem.is_paged(slot) or spec.own_start(problem.operands[slot]):
+            return True
+        return slot >= 2 and bool(spec.lengths[1 - spec.side])
 
     def is_copied(self, *slots: int) -> bool:
         """Whether async copies may bring one of these operands."""

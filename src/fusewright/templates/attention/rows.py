@@ -15,15 +15,15 @@ from fusewright.ir.scalars import Shuffle
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element
+from fusewright.kernel.ir import Element, varying
 from fusewright.kernel.layout import Layout
-from fusewright.kernel.logic import all_of, any_of, equal, less, negated, where
+from fusewright.kernel.logic import TRUE, all_of, any_of, equal, less, negated, where
 from fusewright.ops import casts
 from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.templates.attention.scheduler import Tile, TileScheduler
 from fusewright.templates.attention.scores import MINUS_INFINITY, ZERO, exp2, finite_max, scaled_exp2
 from fusewright.templates.epilogue import store_vector
-from fusewright.templates.scalars import in_vectors, outputs_for, scalars_of, with_scalars
+from fusewright.templates.scalars import Output, in_vectors, outputs_for, scalars_of, with_scalars
 
 #: Above this, the rounding of a row's scaled maximum would show in its weights.
 _LARGEST_SHIFT = 1024
@@ -130,6 +130,21 @@ class ResultWriter:
             for slot, accumulator in accumulators.items():
                 self.write_row(slot, accumulator, i, scales[slot], kept, has_room)
 
+    def _as_whole_rows(self, outputs: list[Output], has_room: Node) -> tuple[list[Output], Node]:
+        """A scatter of rows finds its row and its mask once. It then needs no predicate, and can store vectors."""
+        kb, (output, *others) = self.kb, outputs
+        roots = [output.predicate, *(bind.args[0] for bind in output.dest.args)]
+        if others or output.predicate is TRUE or varying(roots, "vector") or varying(roots, "lane"):
+            return outputs, has_room
+        held = [kb.registers("scattered", root.dtype, 1)[0] for root in roots]
+        for register in held:
+            kb.store(register, 0)
+        with kb.when(has_room):
+            for register, value in zip(held, kb.evaluate("scattered_row", roots), strict=True):
+                kb.store(register, value)
+        binds = [bind.with_args([row]) for bind, row in zip(output.dest.args, held[1:], strict=True)]
+        return [Output(output.dest.with_args(binds), output.value)], held[0]
+
     def write_row(
         self, slot: int, accumulator: Buffer, i: Index, scale: Node, kept: Node, has_room: Node, first_column: Index = 0
     ) -> None:
@@ -137,13 +152,17 @@ class ResultWriter:
         result, run = self.scheduler.maths.accumulator(self.results[slot]), layout.run("column")
         runs, origin = layout.count("column") // run, layout.origin("column", kb.lane)
 
+        outputs = self.outputs[slot]
+        if any(self.problem.spec.starts):
+            outputs, has_room = self._as_whole_rows(outputs, has_room)
+
         def scaled(j: Index) -> Node:
             return mapped("multiply", accumulator[layout.register(i, j)], scale)
 
         def store(column: Index, value: Node) -> None:
             with kb.when(all_of(has_room, less(first_column + column, size))):
                 kb.define("vector", first_column // width + column // width)
-                store_vector(kb, self.outputs[slot], width, {result: value})
+                store_vector(kb, outputs, width, {result: value})
 
         if width <= run:
             for number in kb.unroll("vector_number", runs * run // width):

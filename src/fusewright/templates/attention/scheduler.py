@@ -150,7 +150,7 @@ class TileScheduler:
         batch, row = at.b, at.stationary if slot < 2 else at.streamed
         if self.problem.is_paged(slot):
             batch, row = maths.integer("page", spec.pages[operand - KEY], at), row % self.problem.page_size(slot)
-        elif start := spec.starts[side]:
+        elif start := spec.start_in(operand):
             batch, row = 0, maths.integer("start", start, at) + row
         return {"batch": batch, "head": at.h // (spec.group if side else 1), "row": row}
 
