@@ -20,7 +20,7 @@ from tests.templates.matmul_support import assert_matmul, operand
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """K is long enough to lap the deepest pipeline, which has 16 stages."""
+    """K is long enough to wrap around the deepest pipeline, which has 16 stages."""
 
     dtype: type
     padding: int = 0  # elements after each row of the left operand; TMA needs rows of whole 16 bytes

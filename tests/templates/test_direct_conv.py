@@ -46,7 +46,9 @@ def few_blocks(monkeypatch):
         return tile._replace(parts=min(tile.parts, 2))
 
     def with_long_strips(*args):
-        return [with_few(x)._replace(chunks=min(x.chunks, 2), ways=min(x.ways, 3)) for x in sliding(*args)]
+        return [
+            with_few(x)._replace(chunks=min(x.chunks, 2), strip_threads=min(x.strip_threads, 3)) for x in sliding(*args)
+        ]
 
     def with_short_tiles(*args):
         return [

@@ -66,7 +66,7 @@ def in_vectors(storage: Storage, axis: int, count: int) -> Storage:
     return storage.within(form, lambda x: views.reshaped(x, whole), lambda x: views.reshaped(x, form.dim))
 
 
-def _rounded_up(length: Index, unit: int) -> Index:
+def _whole_units(length: Index, unit: int) -> Index:
     """ceil(length / unit), as an extent."""
     guards().assume_multiple(length, unit)
     return guards().extent(ix.ceil_div(guards().resolve(length), unit))
@@ -85,7 +85,7 @@ def in_tiles(storage: Storage, blocks: Blocks) -> Storage:
     if along < len(dim) - 2 or len(dim) < 2 or storage.dtype.bits != 8:
         raise cudnnGraphNotSupportedError("F8_128x4 is for scales of 8 bits, with blocks along one of two last axes.")
     *batch, rows, scales = (*dim[:along], *dim[along + 1 :], dim[along])
-    down, across, first = _rounded_up(rows, TILE_ROWS), _rounded_up(scales, _TILE_SCALES), len(batch)
+    down, across, first = _whole_units(rows, TILE_ROWS), _whole_units(scales, _TILE_SCALES), len(batch)
     padded, cut = (*batch, down * TILE_ROWS, across * _TILE_SCALES), (down, _GROUPS, TILE_ROWS // _GROUPS, across)
 
     def swapped(x: Array) -> Array:
@@ -115,7 +115,7 @@ def _flat(storage: Storage, unit: int) -> Storage:
         raise cudnnGraphNotSupportedError(
             f"it has {unit} values in a byte, so it must be dense, or have rows that start and end on whole bytes."
         )
-    order, room = form.order, _rounded_up(size, unit) * unit
+    order, room = form.order, _whole_units(size, unit) * unit
 
     def load(x: Array) -> Array:
         x = views.reshaped(views.sliced(x, 0, 0, size), [form.dim[axis] for axis in order])

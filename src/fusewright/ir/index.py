@@ -158,6 +158,10 @@ def ceil_div(x: Index, divisor: Index) -> Index:
     return (x + divisor - 1) // divisor if exact is None else exact
 
 
+def rounded_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
 def atoms(x: Index) -> Iterator[Atom]:
     """The factors of the terms, without those nested in quotients."""
     return (atom for monomial, _ in terms(x) for atom in monomial)

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.dtypes import DType
-from fusewright.ir.graph import rewrite, toposort
+from fusewright.ir.graph import rewrite, rewritten, toposort
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.scalars import Read, Shuffle
@@ -199,6 +199,15 @@ def read_at(read: Element, values: Mapping[str, Index]) -> Element:
     return Read(read.args, (), read.dtype, read.source, at, when)
 
 
+def _substitution(values: Mapping[str, Index]) -> Callable[[Node], Node]:
+    return lambda node: map_indices(node, lambda index: ix.substitute(index, values))
+
+
+def scalars_at(roots: Sequence[Node], values: Mapping[str, Index]) -> list[Node]:
+    """The scalars, with values in place of some of their variables."""
+    return rewritten(roots, _substitution(values))
+
+
 def reads_in(roots: Iterable[Node]) -> list[Element]:
     return [node for node in toposort(roots) if isinstance(node, Read)]
 
@@ -302,4 +311,4 @@ def substituted(block: Block, values: Mapping[str, Index]) -> Block:
             return statement.body if statement.conditions and not left else [replace(statement, conditions=left)]
         return [replace(statement, until=masks(statement.until)) if isinstance(statement, For) else statement]
 
-    return transform(rewrite_scalars(block, lambda node: map_indices(node, lambda x: ix.substitute(x, values))), rule)
+    return transform(rewrite_scalars(block, _substitution(values)), rule)

@@ -19,7 +19,7 @@ from fusewright.kernel.logic import equal, less
 
 
 class Cursor(NamedTuple):
-    """A position in a ring: the stage, and the parity of the laps so far. Both are variables of the kernel."""
+    """A position in a ring: the stage, and the phase, which flips at each wrap. Both are variables of the kernel."""
 
     kb: Builder
     stages: int

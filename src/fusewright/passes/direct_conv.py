@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 
 from fusewright.fusion.layouts import in_order
-from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
 from fusewright.ir.buffer import VECTOR_BYTES
 from fusewright.ir.direct_conv import DirectConv, DirectSpec, FilterAxis, Fused
 from fusewright.ir.graph import Graph, is_zero, toposort, viewed
+from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import CONV_ARGUMENTS, Conv, InOrder, Node, Pad
 from fusewright.ir.target import Target
@@ -23,7 +24,7 @@ from fusewright.templates.convolution.gpu import parts_for
 from fusewright.templates.convolution.problem import Shape
 from fusewright.templates.scalars import LONGEST
 
-_DTYPES = (dt.float16, dt.bfloat16, dt.float32)
+_DTYPES = ("float16", "bfloat16", "float32")
 #: Groups that are not whole vectors are packed together up to this many channels.
 _WIDEST_PACK = 24
 #: Each phase of a data gradient's stride has its own code.
@@ -31,9 +32,15 @@ _MOST_PHASES = 16
 _CHANNELS_LAST = (0, 2, 3, 1)
 
 
-def widest_group(target: Target) -> int:
+def has_direct_kernel(groups: int, rank: int, dtype: str | None, target: Target) -> bool:
+    """Whether there are direct kernels for this kind of convolution. `dtype` is the name of its operands' dtype."""
+    return target.is_gpu and groups > 1 and rank <= 4 and dtype in _DTYPES
+
+
+def has_narrow_groups(terms: Index, filters: Index, guards: Guards, target: Target) -> bool:
     """An implicit GEMM is faster for groups of more channels. With TMA it loads its windows far faster."""
-    return 48 if target.has_tma else 64
+    widest = 48 if target.has_tma else 64
+    return guards.equal(terms, 1) or all(guards.at_most(width, widest) for width in (terms, filters))
 
 
 def _packing(groups: int, terms: int, filters: int, width: int) -> int | None:
@@ -71,9 +78,9 @@ class _Expansion:
         terms, filters = weight.shape[1], guards.quotient(weight.shape[0], self.groups)
         if guards.is_unknown(guards.resolve(terms * filters)):
             return None
-        is_depthwise = guards.equal(terms, 1)
-        if not (is_depthwise or all(guards.at_most(width, widest_group(self.target)) for width in (terms, filters))):
+        if not has_narrow_groups(terms, filters, guards, self.target):
             return None
+        is_depthwise = guards.equal(terms, 1)
         terms, filters = map(guards.fix, (filters, terms) if self.makes == "input" else (terms, filters))
         geometry = zip(map(guards.fix, weight.shape[2:]), conv.strides, conv.dilations, self.padding, strict=True)
         rows, columns = (FilterAxis(*x, self.makes == "input") for x in [(1, 1, 1, 0), *geometry][-2:])
@@ -85,7 +92,7 @@ class _Expansion:
         if packed := _packing(self.groups, terms, filters, width):
             spec = spec._replace(terms=terms * packed, filters=filters * packed, packed=packed)
         else:
-            spec = spec._replace(terms=terms + -terms % width, filters=filters + -filters % width)
+            spec = spec._replace(terms=ix.rounded_up(terms, width), filters=ix.rounded_up(filters, width))
         return spec._replace(uses_mma=True, tf32=conv.tf32)
 
     def image(self, role: str) -> Array:
@@ -189,7 +196,7 @@ def _on_diagonal(length: int, rank: int, first: int, second: int) -> Array:
 
 
 def _as_direct(node: Conv, rewriter: Rewriter) -> Array | None:
-    if node.spec.groups == 1 or len(node.shape) > 4 or node.args[0].dtype not in _DTYPES:
+    if not has_direct_kernel(node.spec.groups, len(node.shape), node.args[0].dtype.name, rewriter.target):
         return None
     made = _Expansion(node, rewriter).built()
     return None if made is None else Array(in_order(made.node, InOrder(tuple(rewriter.layouts.order(node)))))

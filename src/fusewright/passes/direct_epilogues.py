@@ -23,17 +23,14 @@ from fusewright.ir.nodes import (
     InOrder,
     Node,
     Pad,
-    PartialReduce,
-    PartialSpec,
     Reduce,
     Scatter,
     TemplateOp,
     View,
 )
-from fusewright.ops import reductions
 from fusewright.ops.array import Array
 from fusewright.ops.online import MOMENTS
-from fusewright.passes.epilogues import narrowest_cut
+from fusewright.passes.epilogues import from_partial_results, may_begin_reductions, narrowest_cut, outside_uses
 from fusewright.passes.rewriting import Context, Rewriter
 from fusewright.templates.convolution.gpu import parts_for
 from fusewright.templates.convolution.problem import Shape, origin
@@ -141,14 +138,14 @@ def _fused(nodes: Mapping[Node, Placement], roots: Iterable[Node], begun: Sequen
 def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
     """Each kernel begins the reductions to its channels, and stores as few bytes as later kernels need."""
     guards, order = context.guards, toposort(graph.results)
-    reduces = context.is_speculative and not context.choices.batch_invariant
+    reduces = may_begin_reductions(context)
     users = inverted({node: node.args for node in order})
     free, stored = {*graph.results, *graph.stored}, list(graph.stored)
     specs, parts = dict[Node, DirectConv](), dict[Node, int]()
     layouts, apart = Layouts(graph, guards, regrouping=True), dict[Node, InOrder]()
     epilogues, cut_short = _epilogues(order, free, layouts)
     for conv, nodes in epilogues.items():
-        outside = [(node, user) for node in nodes for user in users[node] if user not in nodes]
+        outside = outside_uses(nodes, users)
         begun = [user for node, user in outside if reduces and _is_per_channel(user, nodes[node])]
         cut = narrowest_cut([conv], nodes, [node for node, user in outside if user not in begun], free, guards)
         if conv in cut_short:  # no reader fuses with a stored copy
@@ -172,9 +169,7 @@ def with_direct_epilogues(graph: Graph, context: Context) -> Graph:
             return Array(specs[old].with_args(node.args))
         if old not in parts or not isinstance(node, Reduce):
             return None
-        (combine, identity, axes), (x,) = node.reduction, node.args
-        shape = (parts[old], *(1 if axis in axes else length for axis, length in enumerate(x.shape)))
-        partial = PartialReduce((x,), shape, x.dtype, PartialSpec(combine, identity, "row"))
-        return reductions.reduced(Array(partial), combine, identity, (0, *(axis + 1 for axis in axes)))
+        shape = (1 if axis in node.reduction.axes else length for axis, length in enumerate(node.args[0].shape))
+        return from_partial_results(node, (parts[old], *shape), "row")
 
     return Rewriter(replace(graph, stored=tuple(stored)), context).apply(Node, rule)

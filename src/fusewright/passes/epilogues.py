@@ -213,23 +213,38 @@ def _looked_up(claim: Claim, users: Mapping[Node, Sequence[Node]], stored: Colle
     return [viewed(node) for node in found if isinstance(node, Broadcast) and has_check(node)]
 
 
+def may_begin_reductions(context: Context) -> bool:
+    return context.is_speculative and context.target.is_gpu and not context.choices.batch_invariant
+
+
+def outside_uses(nodes: Collection[Node], users: Mapping[Node, Sequence[Node]]) -> list[tuple[Node, Node]]:
+    """Each pair of an epilogue's node and a user that is not in the epilogue."""
+    return [(node, user) for node in nodes for user in users[node] if user not in nodes]
+
+
+def from_partial_results(node: Reduce, shape: Sequence[Index], along: str) -> Array:
+    """The reduction in two steps. An epilogue leaves partial results of this shape, whose first axis counts them."""
+    (combine, identity, axes), (x,) = node.reduction, node.args
+    partial = PartialReduce((x,), tuple(shape), x.dtype, PartialSpec(combine, identity, along))
+    return reductions.reduced(Array(partial), combine, identity, (0, *(axis + 1 for axis in axes)))
+
+
 def with_epilogues(graph: Graph, context: Context) -> Graph:
     """A GPU kernel may also begin the reductions of its result, unless another must read that result anyway.
 
     That other kernel would still have to read long columns twice, as a batch norm does. So their reductions begin.
     """
     guards, users = context.guards, inverted({node: node.args for node in toposort(graph.results)})
-    reduces = context.is_speculative and context.target.is_gpu and not context.choices.batch_invariant
     free, stored = {*graph.results, *graph.stored}, list(graph.stored)
     begun: dict[Node, tuple[str, Claim]] = {}
     for claim in (claim for claim in claims(graph) if claim.matmuls[0].spec.split_k == 1):
-        outside = [(node, user) for node in claim.nodes for user in users[node] if user not in claim.nodes]
+        outside = outside_uses(claim.nodes, users)
         found = {
             user: (along, claim)
             for node, user in outside
             if (along := _direction(user, claim.nodes[node], claim.has_halves))
         }
-        may_begin = reduces and not claim.matmuls[0].spec.grouped
+        may_begin = may_begin_reductions(context) and not claim.matmuls[0].spec.grouped
         is_read_again = any(
             isinstance(user, Elementwise) or node not in free for node, user in outside if user not in found
         )
@@ -247,12 +262,11 @@ def with_epilogues(graph: Graph, context: Context) -> Graph:
         old = rewriter.originals[node]
         if old not in begun:
             return None
-        (along, claim), (combine, identity, axes), (x,) = begun[old], node.reduction, node.args
+        (along, claim), (x,) = begun[old], node.args
         whole = claim.matmuls[0].shape[-2 if along == "row" else -1]
         pieces = guards.extent(ix.ceil_div(whole, PARTIAL_LENGTHS[along]))
         places = claim.nodes[old.args[0]].at
         shape = [1 if along in ix.variables(i) else length for i, length in zip(places, x.shape, strict=True)]
-        partial = PartialReduce((x,), (pieces, *shape), x.dtype, PartialSpec(combine, identity, along))
-        return reductions.reduced(Array(partial), combine, identity, (0, *(axis + 1 for axis in axes)))
+        return from_partial_results(node, (pieces, *shape), along)
 
     return Rewriter(replace(graph, stored=tuple(stored)), context).apply(Reduce, rule)

@@ -40,7 +40,7 @@ _COUNTING_BLOCKS, _LEAST_COUNTED = 4, 4096
 _FEW_PARTS = 8
 
 
-def _rounded_up(x: Index) -> int:
+def _next_power_of_two(x: Index) -> int:
     """The least power of two that is not below the size hint. The plan is for sizes near it."""
     power = power_of_two(guards().value(x))
     guards().prefers(x, power)
@@ -103,7 +103,7 @@ def _by_selecting(x: Array, order: Order, count: Index, target: Target) -> tuple
 def _by_groups(x: Array, order: Order, count: Index, target: Target) -> tuple[Array, Array]:
     """The first k elements lie in the k groups whose own first elements come first, so only those are sorted."""
     *batch, length = x.extents
-    axis, size_bits = len(batch), (_rounded_up(length) // _rounded_up(count)).bit_length() // 2
+    axis, size_bits = len(batch), (_next_power_of_two(length) // _next_power_of_two(count)).bit_length() // 2
     size = 1 << size_bits
     whole, has_rest = _whole_runs(length, size)
     whole = guards().extent(whole)
@@ -129,7 +129,7 @@ def _by_merging(x: Array, order: Order, run: int, has_indices: bool) -> Merge:
 def _by_radix(x: Array, order: Order, blocks: int, has_indices: bool) -> RadixPass:
     """One kernel counts every digit. Then each digit takes one kernel, as in onesweep (Adinets and Merrill, 2022)."""
     *batch, length = x.extents
-    parts = max(1, min(blocks // _rounded_up(ix.product(batch)), _rounded_up(length) // _LEAST_COUNTED))
+    parts = max(1, min(blocks // _next_power_of_two(ix.product(batch)), _next_power_of_two(length) // _LEAST_COUNTED))
     bins = order.digits * order.radix
     counts = Array(DigitCounts((x.node,), (*batch, parts * bins), dt.int32, order))
     if parts > _FEW_PARTS:
@@ -145,7 +145,7 @@ def _long_sort(node: Sort, rewriter: Rewriter, has_indices: bool) -> Array:
     """The node's result for whole rows, on a GPU."""
     x, order = Array(node.args[0]), node.order
     length = x.extents[-1]
-    run = min(max(_rounded_up(length) // _FEW_RUNS, _SHORTEST_RUN), LONGEST_NETWORK)
+    run = min(max(_next_power_of_two(length) // _FEW_RUNS, _SHORTEST_RUN), LONGEST_NETWORK)
     if guards().prefers(ix.product(x.extents) * length, run * _SEARCHES_A_PASS * order.digits):
         return Array(_by_merging(x, order, run, has_indices).sibling(node.result))
     # Radix passes would move a whole sector for each element of a strided row, so such rows are transposed twice.

@@ -29,8 +29,8 @@ from fusewright.torch.fx_utils import copied
 from fusewright.torch.options import Options
 from fusewright.torch.report import Parts, log
 from fusewright.torch.runtime import tangents, wrappers
+from fusewright.torch.runtime.early_launch import EarlyLaunch
 from fusewright.torch.runtime.graph_cache import Capture, GraphCache, why_not_capturable
-from fusewright.torch.runtime.head_start import HeadStart
 from fusewright.torch.runtime.host_code import HostCode, Run
 from fusewright.torch.runtime.interface import Interface
 from fusewright.torch.runtime.offsets import Offsets, lift_offsets
@@ -127,7 +127,7 @@ class CompiledGraph(OutputCode):  # type: ignore[misc]
         if self.description.kind == "inference":
             self.run = self._variant((), self._graph)
         elif self.description.kind == "forward":
-            self.run = HeadStart(self._variant((), self._graph))
+            self.run = EarlyLaunch(self._variant((), self._graph))
         elif owner.builds_backward_early:
             self.run = self._backward()
         else:

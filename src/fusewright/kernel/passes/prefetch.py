@@ -6,7 +6,7 @@ import collections
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
@@ -91,6 +91,11 @@ def _request(load: _Load, program: Program, later: Mapping[str, Index], exists: 
     return For("ahead", rounds, "unroll", (request,)) if rounds > 1 else request
 
 
+def _waits_in_each_step(loop: Statement) -> TypeGuard[For]:
+    """Whether it is a serial loop in whose steps threads wait for each other."""
+    return isinstance(loop, For) and loop.binding == "serial" and ir.exchanges(loop.body)
+
+
 def _loads_of_a_step(loop: For) -> list[tuple[int, _Load]]:
     """The loads that move with a loop, each with the number of the body's statements up to its own."""
     return [
@@ -102,9 +107,7 @@ def _loads_of_a_step(loop: For) -> list[tuple[int, _Load]]:
 
 
 def _next_step(loop: Statement, program: Program) -> Sequence[Statement]:
-    if not isinstance(loop, For) or loop.binding != "serial" or not ir.exchanges(loop.body):
-        return [loop]
-    if not (found := _loads_of_a_step(loop)):
+    if not _waits_in_each_step(loop) or not (found := _loads_of_a_step(loop)):
         return [loop]
     later, place = ix.variable(loop.name, loop.extent) + 1, found[-1][0]  # this step's loads go first
     requests = (_request(load, program, {loop.name: later}, later - loop.extent) for _, load in found)
@@ -145,7 +148,7 @@ def _fits(slots: Iterable[Element], program: Program) -> bool:
 
 def _pipelined(loop: Statement, program: Program) -> Sequence[Statement]:
     """Each step copies the next one's operands to shared memory, so that they arrive while it computes."""
-    if not isinstance(loop, For) or loop.binding != "serial" or not ir.exchanges(loop.body):
+    if not _waits_in_each_step(loop):
         return [loop]
     stores = [statement for statement in ir.statements(program.body) if isinstance(statement, Store)]
     written = {store.dest.source.name for store in stores}

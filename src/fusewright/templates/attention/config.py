@@ -44,8 +44,8 @@ class TileConfig(NamedTuple):
     """Each of the consumer `warps` has 16 rows, and a step takes `step` of the streamed positions.
 
     If it `overlaps`, a step's P V runs during the next step's softmax. With `ping_pong`, the warpgroups issue
-    their MMAs in turn. A single-pass backward kernel has `dq_stages`, each with a warp that empties it. With
-    `has_lone_stage`, the streamed operand of dP has one stage beside the other's two.
+    their MMAs in turn. A single-pass backward kernel has `dq_stages`, each with a warp that empties it. If it
+    `single_buffers_dp`, the streamed operand of dP has one stage, while that of S is double-buffered.
     """
 
     warps: int
@@ -55,14 +55,14 @@ class TileConfig(NamedTuple):
     stationary_stages: int = 1
     ping_pong: bool = False
     dq_stages: int = 0
-    has_lone_stage: bool = False
+    single_buffers_dp: bool = False
 
     @property
     def rows(self) -> int:
         return WARP_ROWS * self.warps
 
     def stages_of(self, slot: int) -> int:
-        return self.stationary_stages if slot < 2 else 1 if slot == 3 and self.has_lone_stage else self.stages
+        return self.stationary_stages if slot < 2 else 1 if slot == 3 and self.single_buffers_dp else self.stages
 
 
 #: The measured relative time for a score in the forward pass with heads of 64.
@@ -79,13 +79,13 @@ def uses_async_mma(problem: Problem, target: Target) -> bool:
 
 def padded_size(problem: Problem, slot: int) -> int:
     """A head's size in whole MMAs."""
-    return -(-problem.head_size(slot) // 16) * 16
+    return ix.rounded_up(problem.head_size(slot), 16)
 
 
 def dq_columns(problem: Problem, step: int) -> int:
     """The width of a warpgroup's share of a step's dQ. Two of them split 128 queries by rows, and 64 by columns."""
     size, block = padded_size(problem, 0), LINE_BYTES // problem.dtype.itemsize
-    return size if step > WARPGROUP_ROWS else -(-size // block) * block // 2
+    return size if step > WARPGROUP_ROWS else ix.rounded_up(size, block) // 2
 
 
 def _shared_bytes(problem: Problem, tile: TileConfig, staged: Sequence[DType]) -> int:
@@ -96,9 +96,9 @@ def _shared_bytes(problem: Problem, tile: TileConfig, staged: Sequence[DType]) -
         )
     for slot in problem.operands:
         lines = tile.stages_of(slot) * (tile.rows if slot < 2 else tile.step)
-        total += lines * -(-padded_size(problem, slot) * problem.dtype.itemsize // LINE_BYTES) * LINE_BYTES
+        total += lines * ix.rounded_up(padded_size(problem, slot) * problem.dtype.itemsize, LINE_BYTES)
     queries, keys = (tile.step, tile.rows) if problem.spec.side else (tile.rows, tile.step)
-    total += tile.stages * sum(queries * -(-keys * dtype.itemsize // LINE_BYTES) * LINE_BYTES for dtype in staged)
+    total += tile.stages * sum(queries * ix.rounded_up(keys * dtype.itemsize, LINE_BYTES) for dtype in staged)
     return total + tile.stages * tile.step * sum(node.dtype.itemsize for node in problem.hoisted["column"])
 
 
@@ -148,11 +148,11 @@ def _deepened(problem: Problem, tile: TileConfig, staged: Sequence[DType], targe
     deeper = (tile._replace(stages=stages, stationary_stages=stationary) for stages, stationary in reversed(depths))
     found = next((x for x in deeper if _shared_bytes(problem, x, staged) <= target.shared_bytes), None)
     # With the widest heads, this is better than half the step, at which MMAs wait for shared memory.
-    lone = tile._replace(stages=2, has_lone_stage=True)
+    single_buffered = tile._replace(stages=2, single_buffers_dp=True)
     is_read_once = 1 in problem.operands and 3 not in problem.weighted and not tile.overlaps
     is_by_tma = uses_async_mma(problem, target) and not any((*problem.spec.lengths, *problem.spec.pages))
     if found and found.stages == 1 and tile.step == WARPGROUP_ROWS and is_read_once and is_by_tma:
-        return lone if _shared_bytes(problem, lone, staged) <= target.shared_bytes else found
+        return single_buffered if _shared_bytes(problem, single_buffered, staged) <= target.shared_bytes else found
     return found
 
 
@@ -186,7 +186,7 @@ def _tall_tile(problem: Problem, target: Target) -> TileConfig | None:
 
     def time(tile: TileConfig) -> float:
         waves = -(-batch * heads * -(-queries // tile.rows) // target.sm_count)
-        return waves * tile.rows * -(-keys // tile.step) * tile.step * _TIMES[tile]
+        return waves * tile.rows * ix.rounded_up(keys, tile.step) * _TIMES[tile]
 
     best = min(_TIMES, key=time)
     if best.warps == 8 or not guards.prefers(target.sm_count * best.rows, ix.product(spec.grid[:3])):

@@ -151,7 +151,7 @@ class Consumer:
         kb, pipelines = self.kb, self.pipelines
         with kb.when(begins):
             pipelines.stationary.wait(self.stationary)
-        for slot in (0,) if self.config.has_lone_stage else self.problem.score_matmuls:
+        for slot in (0,) if self.config.single_buffers_dp else self.problem.score_matmuls:
             pipelines.streamed[2 + slot].wait(self.cursor)
         if self.waits_for_v and self.fences and self.config.overlaps:  # one fence serves this K and the last V
             self._wait_for_v(self.behind)
@@ -160,9 +160,9 @@ class Consumer:
                 kb.call(intrinsics.PROXY_FENCE)
 
     def _multiply_scores(self) -> None:
-        """S and dP are one group, unless dP must wait for its lone stage."""
+        """S and dP are one group, unless dP must wait for a single-buffered operand."""
         slots = self.problem.score_matmuls
-        if not self.config.has_lone_stage:
+        if not self.config.single_buffers_dp:
             self._multiply_for_scores(slots)
             return
         self._multiply_for_scores(slots[:1])

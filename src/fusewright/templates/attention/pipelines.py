@@ -50,8 +50,8 @@ class Pipelines:
         self.streamed = {slot: pipeline(slot, config.stages_of(slot)) for slot in problem.operands if slot >= 2}
 
     def at(self, slot: int, cursor: Cursor) -> Cursor:
-        """A slot's position. A lone stage makes a lap for each of the first streamed operand's two stages."""
-        return cursor._replace(stage=0, phase=cursor.stage) if slot == 3 and self.config.has_lone_stage else cursor
+        """A slot's position. A single buffer changes its phase whenever the double-buffered operand changes stage."""
+        return cursor._replace(stage=0, phase=cursor.stage) if slot == 3 and self.config.single_buffers_dp else cursor
 
     def lines(self, slot: int) -> int:
         return self.config.rows if slot < 2 else self.config.step

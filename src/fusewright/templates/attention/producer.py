@@ -286,6 +286,6 @@ class Producer:
             if first + matrix.block_width <= head_size:
                 kb.call(intrinsics.ASYNC_COPY, VECTOR_BYTES, dest, source, is_live)
                 continue
-            with kb.when(less(column, head_size + -head_size % 16)):
+            with kb.when(less(column, ix.rounded_up(head_size, 16))):
                 live_bytes = kb.maximum(0, kb.minimum(VECTOR_BYTES, (head_size - column) * size))
                 kb.call(intrinsics.ASYNC_COPY_PREFIX, VECTOR_BYTES, dest, source, kb.select(is_live, live_bytes, 0))

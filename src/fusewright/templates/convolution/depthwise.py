@@ -11,10 +11,10 @@ from fusewright.ir.buffer import Buffer
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Bitcast, Node
 from fusewright.kernel import intrinsics
+from fusewright.kernel.ir import scalars_at
 from fusewright.kernel.logic import holds, less
 from fusewright.ops.casts import cast
 from fusewright.ops.pointwise import mapped
-from fusewright.templates.convolution.images import substituted
 from fusewright.templates.convolution.problem import TOTAL
 from fusewright.templates.convolution.sliding import Item, SlidingKernel
 from fusewright.templates.convolution.strips import nth
@@ -38,7 +38,7 @@ class DepthwiseConvolution(SlidingKernel):
             rest, tap_column = ix.divide(tap, spec.columns.taps)
             term, tap_row = ix.divide(rest, spec.rows.taps)
             at = {"channel": own, "term": term, "tap_row": tap_row, "tap_column": tap_column}
-            kb.store(staged[channel, tap], kb.value("weight", substituted([weight], at)[0]), less(channel, channels))
+            kb.store(staged[channel, tap], kb.value("weight", scalars_at([weight], at)[0]), less(channel, channels))
         kb.barrier()
         return staged
 
@@ -135,23 +135,23 @@ class DepthwiseWeightGradient(SlidingKernel):
             tap_row, tap_column = ix.divide(tap, spec.columns.taps)
             at = {"part": self.part, "tap_row": first_row + tap_row, "tap_column": tap_column}
             at |= {"term": self.slice % spec.terms, "channel": channel}
-            store_element(kb, with_scalars(outputs, substituted(scalars_of(outputs), at)), {TOTAL: total})
+            store_element(kb, with_scalars(outputs, scalars_at(scalars_of(outputs), at)), {TOTAL: total})
 
     def _block_sums(self, sums: Buffer) -> Iterator[tuple[Index, Index, Node]]:
-        """Adds up the ways' sums in a fixed order. Gives the block's loop over each tap and channel, with its total."""
+        """Adds up the threads' sums in a fixed order. Yields each tap and channel of the block, with its total."""
         kb, tile, taps = self.kb, self.tile, ix.content(sums.shape[0])
         channels = tile.lanes * self.channels
-        shared = kb.shared("partial_sums", dt.float32, tile.ways, taps * channels | 1)
-        with kb.when(less(kb.thread, tile.lanes * tile.ways)):
+        shared = kb.shared("partial_sums", dt.float32, tile.strip_threads, taps * channels | 1)
+        with kb.when(less(kb.thread, tile.lanes * tile.strip_threads)):
             for tap, c in kb.unroll_nest(tap=taps, c=self.channels):
-                kb.store(shared[self.way, tap * channels + self.lane * self.channels + c], sums[tap, c])
+                kb.store(shared[self.strip_thread, tap * channels + self.lane * self.channels + c], sums[tap, c])
         kb.barrier()
         for counter in kb.stepping("counter", kb.thread, taps * channels, kb.threads):
             number = kb.let("number", counter, bound=taps * channels)
             total = kb.registers("total", dt.float32, 1)[0]
             kb.store(total, 0.0)
-            for way in kb.serial("way", tile.ways, 16):
-                kb.update(total, "add", shared[way, number])
+            for thread in kb.serial("strip_thread", tile.strip_threads, 16):
+                kb.update(total, "add", shared[thread, number])
             channel = self.first_vector * self.channels + number % channels
             with kb.when(less(channel, self.y_shape[1])):
                 yield number // channels, channel, total

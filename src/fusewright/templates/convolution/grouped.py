@@ -18,7 +18,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Node
 from fusewright.ir.scalars import Accumulator
 from fusewright.kernel import intrinsics
-from fusewright.kernel.ir import Element
+from fusewright.kernel.ir import Element, scalars_at
 from fusewright.kernel.logic import TRUE, all_of, any_of, holds, less
 from fusewright.kernel.mma import WARP_ROWS, multiply_tiles
 from fusewright.kernel.passes.vectorize import access_width
@@ -26,7 +26,7 @@ from fusewright.ops import casts
 from fusewright.ops.pointwise import mapped
 from fusewright.templates.convolution.grouped_config import pitch
 from fusewright.templates.convolution.halo import HaloKernel, Origin, Tiled, gathered, without_gaps
-from fusewright.templates.convolution.images import Image, Place, opaque, placed, substituted, within
+from fusewright.templates.convolution.images import Image, Place, opaque, placed, within
 from fusewright.templates.convolution.problem import TOTAL, Problem
 from fusewright.templates.convolution.statistics import Share
 from fusewright.templates.convolution.strips import Phase, nth
@@ -165,7 +165,7 @@ class GroupedConvolution(HaloKernel):
                     (value,) = placed([x], Place(at, inside))
                     value = kb.select(holds(*inside), casts.cast(value, dt.float32), constant(0, dt.float32))
                     at = {"channel": channel, "term": source % spec.terms, "tap_row": tap_row, "tap_column": tap_column}
-                    factor = casts.cast(substituted([weight], at)[0], dt.float32)
+                    factor = casts.cast(scalars_at([weight], at)[0], dt.float32)
                     kb.store(total, mapped("fma", value, factor, total), all_of(meets_row, meets_column))
                 kb.store(staged(lane), casts.cast(total, results.dtype), is_nan(staged(lane)))
             for lane in kb.vector(self.width):

@@ -63,10 +63,6 @@ def pitch(elements: int, itemsize: int) -> int:
     return (math.ceil(elements / width) | 1) * width
 
 
-def rounded_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
-
-
 class HaloLayout(NamedTuple):
     """Where a tile's inputs lie in shared memory, in elements.
 
@@ -84,9 +80,9 @@ class HaloLayout(NamedTuple):
     def of(cls, shape: Shape, tile: GroupedTile) -> HaloLayout:
         (down, along), size = strips_of(shape, tile), shape.dtype.itemsize
         pixel, banks = pitch(tile.groups * shape.spec.terms, size), LINE_BYTES // size
-        row = rounded_up(along.slots, along.advance) * pixel
+        row = ix.rounded_up(along.slots, along.advance) * pixel
         row += (along.steps * pixel - row) % banks
-        image = rounded_up(down.slots, down.advance) * row
+        image = ix.rounded_up(down.slots, down.advance) * row
         image += (down.steps * row - image) % banks
         return cls(down, along, pixel, row, image)
 
@@ -104,7 +100,7 @@ def _shared_bytes(shape: Shape, tile: GroupedTile, staged_size: int) -> int:
     x = tile.stages * tile.images * HaloLayout.of(shape, tile).image * size + VECTOR_BYTES
     filters = tile.groups * spec.filters
     if spec.is_weight_gradient:
-        return x + tile.stages * rounded_up(tile.pixels, WARP_ROWS) * (pitch(filters, size) * size + 4)
+        return x + tile.stages * ix.rounded_up(tile.pixels, WARP_ROWS) * (pitch(filters, size) * size + 4)
     weights = (filters + 1) * pitch(spec.rows.taps * spec.columns.taps * spec.terms, size) * size
     return x + weights + down.period * along.period * tile.pixels * pitch(filters, staged_size) * staged_size
 
@@ -118,7 +114,7 @@ def _even_cuts(length: int, most: int) -> list[int]:
 
 def _with_warps(shape: Shape, tile: GroupedTile, target: Target) -> GroupedTile:
     spec, warps = shape.spec, _THREADS // target.warp_size
-    registers = rounded_up(spec.filters, WARP_ROWS) * WARP_ROWS // target.warp_size
+    registers = ix.rounded_up(spec.filters, WARP_ROWS) * WARP_ROWS // target.warp_size
     most = max(1, _MOST_ACCUMULATOR_REGISTERS // registers)
     if spec.is_weight_gradient:
         atoms = math.ceil(spec.rows.taps * spec.columns.taps * spec.terms / WARP_ROWS)
@@ -161,7 +157,7 @@ def _timed(shape: Shape, tile: GroupedTile, staged_size: int, target: Target) ->
         jobs, steps = tile.groups * tile.warps_in_group, math.ceil(tile.pixels / WARP_ROWS)
     else:
         jobs, steps = tile.groups * math.ceil(tile.pixels / (tile.atoms * WARP_ROWS)), math.ceil(depth / WARP_ROWS)
-    multiplies = (jobs + rounded_up(jobs, warps)) / 2 * steps * (tile.atoms + columns) * 2 * size
+    multiplies = (jobs + ix.rounded_up(jobs, warps)) / 2 * steps * (tile.atoms + columns) * 2 * size
     once = tile.groups * spec.filters * depth * (8 / tile.slices if spec.is_weight_gradient else size) / 24
     sharing = min(resident, math.ceil(parts * side_by_side / target.sm_count))
     waves = math.ceil(parts * side_by_side / (target.sm_count * resident))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.index import Index
+from fusewright.kernel.ir import scalars_at
 from fusewright.kernel.logic import all_of, holds, less
 from fusewright.kernel.mma import WARP_ROWS, multiply_tiles
-from fusewright.templates.convolution.grouped_config import rounded_up
 from fusewright.templates.convolution.halo import HaloKernel, Origin, gathered, without_gaps
-from fusewright.templates.convolution.images import opaque, substituted
+from fusewright.templates.convolution.images import opaque
 from fusewright.templates.convolution.problem import TOTAL
 from fusewright.templates.epilogue import store_element
 from fusewright.templates.scalars import LONGEST, outputs_for, scalars_of, with_scalars
@@ -21,7 +21,7 @@ class GroupedWeightGradient(HaloKernel):
     def compute(self) -> None:
         kb, tile, spec, atom = self.kb, self.tile, self.spec, self.atom
         (rows,), (columns,) = self.down.phases, self.along.phases
-        pixels, depth = rounded_up(tile.pixels, atom.k), spec.rows.taps * spec.columns.taps * spec.terms
+        pixels, depth = ix.rounded_up(tile.pixels, atom.k), spec.rows.taps * spec.columns.taps * spec.terms
         y, accumulator = self.share_of(self.problem.other, is_input=False), self.new_accumulator()
         y_tile = self.tile_with_zeros("y_tile", tile.stages * pixels * y.pitch)
         # The address of each pixel's window. It is far below 0 for a pixel that is no output, which then reads zeros.
@@ -60,7 +60,7 @@ class GroupedWeightGradient(HaloKernel):
             with kb.when(all_of(is_busy, less(first + row, depth))):
                 for lane in kb.unroll("i", atom.accumulator.run("column")):
                     channel = (self.first_group + group) * spec.filters + column + lane
-                    stores = substituted(scalars_of(outputs), {**at, "term": term, "channel": channel})
+                    stores = scalars_at(scalars_of(outputs), {**at, "term": term, "channel": channel})
                     store_element(kb, with_scalars(outputs, stores), {TOTAL: total(lane)})
 
     def _pixel_conditions(self, origin: Origin, pixel: Index) -> tuple[Index, ...]:

@@ -30,7 +30,6 @@ from fusewright.templates.convolution.grouped_config import (
     HaloLayout,
     atom_for,
     pitch,
-    rounded_up,
 )
 from fusewright.templates.convolution.images import Image, Place, placed_read, within
 from fusewright.templates.convolution.problem import Problem, require_few
@@ -89,7 +88,7 @@ class HaloKernel(abc.ABC):
         self.dtype, self.width = problem.x.dtype, VECTOR_BYTES // problem.x.dtype.itemsize
         self.x_shape, self.y_shape = problem.x_shape, problem.y_shape
         self.parts = problem.parts or tile.parts
-        self.columns = rounded_up(self.spec.filters, self.atom.accumulator.extent("column"))
+        self.columns = ix.rounded_up(self.spec.filters, self.atom.accumulator.extent("column"))
 
     def program(self) -> ir.Program:
         kb, tile, spec = self.kb, self.tile, self.spec

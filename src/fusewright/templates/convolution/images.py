@@ -17,11 +17,10 @@ from fusewright.ir.nodes import Bitcast, Cast, Node
 from fusewright.ir.scalars import Read
 from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, read_at, reads_in
+from fusewright.kernel.ir import Element, read_at, reads_in, scalars_at
 from fusewright.kernel.layout import Fragment
 from fusewright.kernel.logic import holds, where
 from fusewright.kernel.passes.vectorize import WORD_BYTES, access_width
-from fusewright.schedule.inline import map_indices
 from fusewright.templates.convolution.statistics import Statistic
 from fusewright.templates.epilogue import store_vector
 from fusewright.templates.scalars import (
@@ -52,20 +51,15 @@ def within(*pairs: tuple[Index, Index]) -> tuple[Index, ...]:
     return ix.conditions(edge for position, length in pairs for edge in (-1 - position, position - length))
 
 
-def substituted(roots: Sequence[Node], values: Mapping[str, Index]) -> list[Node]:
-    return rewritten(roots, lambda node: map_indices(node, lambda index: ix.substitute(index, values)))
-
-
 def placed(roots: Sequence[Node], place: Place) -> list[Node]:
     """The scalars at a place. Outside the image, they load nothing."""
 
-    def rule(node: Node) -> Node:
-        node = map_indices(node, lambda index: ix.substitute(index, place.at))
+    def masked(node: Node) -> Node:
         if isinstance(node, Read) and node.source.space == "global":
             return Read(node.args, (), node.dtype, node.source, node.at, ix.conditions((*node.when, *place.when)))
         return node
 
-    return rewritten(roots, rule)
+    return rewritten(scalars_at(roots, place.at), masked)
 
 
 def opaque(kb: Builder, address: Index) -> Index:

@@ -19,9 +19,10 @@ from fusewright.ir.index import Index
 from fusewright.ir.target import Target
 from fusewright.kernel import intrinsics, ir
 from fusewright.kernel.builder import Builder
+from fusewright.kernel.ir import scalars_at
 from fusewright.kernel.logic import all_of, at_most, less
 from fusewright.ops.casts import cast
-from fusewright.templates.convolution.images import Image, Place, substituted, within
+from fusewright.templates.convolution.images import Image, Place, within
 from fusewright.templates.convolution.problem import Problem, require_few
 from fusewright.templates.convolution.sliding_config import SlidingTile, slices_of, strips_of, vector_width
 from fusewright.templates.convolution.statistics import Share
@@ -73,16 +74,18 @@ class SlidingKernel(abc.ABC):
         self.slice = kb.let("slice", beside % slices, bound=slices)
         self.first_vector = kb.let("first_vector", beside // slices * tile.lanes, bound=LONGEST)
         if spec.channels_last:
-            self.way, self.lane = ix.divide(kb.thread, tile.lanes)
+            self.strip_thread, self.lane = ix.divide(kb.thread, tile.lanes)
         else:
-            self.lane, self.way = ix.divide(kb.thread, tile.ways)
-        self.is_active = all_of(less(kb.thread, tile.lanes * tile.ways), less(self.first_vector + self.lane, vectors))
+            self.lane, self.strip_thread = ix.divide(kb.thread, tile.strip_threads)
+        has_strip = less(kb.thread, tile.lanes * tile.strip_threads)
+        self.is_active = all_of(has_strip, less(self.first_vector + self.lane, vectors))
         self.vector = kb.let("own_vector", kb.minimum(self.first_vector + self.lane, vectors - 1), bound=LONGEST)
         self._make_images()
         self.compute()
         distance, first = tile.lanes if spec.channels_last else 1, self.vector * self.channels
         for statistic in self.y.statistics:
-            statistic.store(Share(self.way, tile.ways, distance, first, self.channels, self.is_active), self.part)
+            share = Share(self.strip_thread, tile.strip_threads, distance, first, self.channels, self.is_active)
+            statistic.store(share, self.part)
         return kb.program(side_by_side * self.parts, resident=tile.resident_blocks)
 
     @abc.abstractmethod
@@ -94,7 +97,7 @@ class SlidingKernel(abc.ABC):
         kb, spec, problem = self.kb, self.spec, self.problem
         term = self.slice % spec.terms if spec.is_weight_gradient else ix.variable("term", spec.terms)
         group = ix.variable("channel", self.y_shape[1]) // spec.filters
-        (x,) = substituted([problem.x], {"channel": group * spec.terms + term})
+        (x,) = scalars_at([problem.x], {"channel": group * spec.terms + term})
         y = problem.other if spec.is_weight_gradient else problem.outputs
         along, axis = ("channel", 1) if spec.channels_last else ("column", 3)
         x_length = (self.y_shape if spec.channels_last else self.x_shape)[axis]
@@ -116,8 +119,9 @@ class SlidingKernel(abc.ABC):
         if len(ix.terms(strips)) > 1 or not ix.nonnegative(strips - 1):  # else the algebra can drop the strips' masks
             strips = kb.parameter("strips", strips, least=1)
         self.parts = self.problem.parts or tile.parts
-        items, stride = kb.parameter("items", count), kb.parameter("item_stride", self.parts * tile.ways)
-        first = kb.let("first_item", kb.select(self.is_active, self.part * tile.ways + self.way, items))
+        items, stride = kb.parameter("items", count), kb.parameter("item_stride", self.parts * tile.strip_threads)
+        own = self.part * tile.strip_threads + self.strip_thread
+        first = kb.let("first_item", kb.select(self.is_active, own, items))
         for counter in kb.stepping("counter", first, items, stride):
             rest, strip = ix.divide(kb.let("item", counter, bound=LONGEST), strips)
             rest, offset = ix.divide(kb.let("rest", rest, bound=LONGEST), down.spacing)

@@ -34,7 +34,7 @@ _FINALISTS = 10
 class SlidingTile(NamedTuple):
     """A thread has `channels` adjacent channels and a strip of `steps` along a row, and moves down the rows.
 
-    A block has `lanes` threads along the channels, and `ways` that take other strips of the same channels.
+    A block has `lanes` threads along the channels, and `strip_threads` that take other strips of the same channels.
     """
 
     channels: int
@@ -44,7 +44,7 @@ class SlidingTile(NamedTuple):
     unrolled: int = 1  # the steps down the rows in one turn of the loop; `ahead` divides it
     prefetched: int = 0  # the further steps that are on their way to the cache
     lanes: int = 1
-    ways: int = 1
+    strip_threads: int = 1
     threads: int = 1
     resident_blocks: int = 1
     chunks: int = 1  # the pieces that an image's rows are cut into
@@ -95,7 +95,7 @@ def _registers(shape: Shape, tile: SlidingTile) -> int:
 
 def _resident_threads(shape: Shape, tile: SlidingTile) -> int:
     registers, step = min(_MOST_REGISTERS, _registers(shape, tile)), _MOST_THREADS // 2
-    return min(_SM_REGISTERS // (registers + -registers % 8), MOST_THREADS) // step * step
+    return min(_SM_REGISTERS // ix.rounded_up(registers, 8), MOST_THREADS) // step * step
 
 
 def _instructions(shape: Shape, tile: SlidingTile, target: Target) -> float:
@@ -188,7 +188,9 @@ def _in_block(shape: Shape, tile: SlidingTile) -> tuple[float, SlidingTile]:
 
     sizes = (size for size in (_MOST_THREADS // 2, _MOST_THREADS) if resident % size == 0 and resident > size)
     lanes, threads = best = max(((n, size) for size in sizes for n in range(1, most_lanes + 1)), key=efficiency)
-    found = tile._replace(lanes=lanes, ways=threads // lanes, threads=threads, resident_blocks=resident // threads)
+    found = tile._replace(
+        lanes=lanes, strip_threads=threads // lanes, threads=threads, resident_blocks=resident // threads
+    )
     return efficiency(best), found
 
 
@@ -203,13 +205,13 @@ def _in_grid(shape: Shape, tile: SlidingTile, target: Target) -> tuple[float, Sl
     start_up = 2 + 0.3 * (down.slots - 1) if tile.is_resident else 0.25  # in steps
 
     def grid(chunks: int) -> tuple[float, int, int]:
-        shares = math.ceil(strips * chunks / tile.ways)
+        shares = math.ceil(strips * chunks / tile.strip_threads)
         rounds = math.ceil(shares / most_parts)
         return rounds * (math.ceil(steps / chunks) + start_up), chunks, math.ceil(shares / rounds)
 
     counts = {math.ceil(steps / length) for length in range(1, min(steps, 256) + 1)}
     time, chunks, parts = min(map(grid, {*counts, *range(1, min(steps, 16) + 1)}))
-    least = strips * steps * side_by_side / (tile.ways * max(slots, side_by_side))
+    least = strips * steps * side_by_side / (tile.strip_threads * max(slots, side_by_side))
     return least / time, tile._replace(chunks=chunks, parts=parts)
 
 

@@ -26,11 +26,11 @@ _ONE, _INVERSE = constant(1, dt.float32), ROUGH[PRIMITIVES["reciprocal"]]
 
 
 class Share(NamedTuple):
-    """A thread's place among the `ways` threads of a block that have the same channels."""
+    """A thread's place among the `threads` of a block that have the same channels."""
 
-    way: Index
-    ways: int
-    distance: int  # between the threads of adjacent ways
+    rank: Index
+    threads: int
+    distance: int  # between the threads of adjacent ranks
     first_channel: Index
     channels: int
     is_active: Node
@@ -85,11 +85,11 @@ class Statistic:
         return Pack((self.counts[0], total, squares), (), self.output.value.dtype)
 
     def _tree(self, shared: Buffer, share: Share) -> None:
-        """Combines the ways in a fixed order."""
+        """Combines the threads' totals in a fixed order."""
         kb = self.kb
-        for level in reversed(range((share.ways - 1).bit_length())):
+        for level in reversed(range((share.threads - 1).bit_length())):
             kb.barrier()
-            with kb.when(all_of(share.is_active, less(share.way, min(1 << level, share.ways - (1 << level))))):
+            with kb.when(all_of(share.is_active, less(share.rank, min(1 << level, share.threads - (1 << level))))):
                 for i in kb.serial("i", share.channels):
                     own, other = shared[i, kb.thread], shared[i, kb.thread + (share.distance << level)]
                     kb.store(own, self._joined(own, other))
@@ -106,7 +106,7 @@ class Statistic:
             kb.store(shared[number, kb.thread], result)
         self._tree(shared, share)
         (dest,) = with_host_addresses(kb, [self.output.dest])
-        with kb.when(all_of(share.is_active, equal(share.way, 0))):
+        with kb.when(all_of(share.is_active, equal(share.rank, 0))):
             for i in kb.serial("i", share.channels):
                 at = {"part": part, "channel": share.first_channel + i}
                 kb.store(read_at(cast(Element, dest), at), shared[i, kb.thread])

@@ -103,4 +103,4 @@ def strip_of(axis: FilterAxis, steps: int, width: int = 1, is_contiguous: bool =
 
     phases = tuple(Phase(_progression([*found]), _progression([*map(slot, found.values())])) for found in offsets)
     slots = max(last for phase in phases for last in phase.slots) + reach
-    return Strip(axis, steps, spacing, first, run, width, slots + -slots % width, phases)
+    return Strip(axis, steps, spacing, first, run, width, ix.rounded_up(slots, width), phases)

@@ -21,7 +21,7 @@ from fusewright.ir.scan import ScanSpec, bound, evaluated, operands
 from fusewright.ir.target import Target
 from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Program, reads_in
+from fusewright.kernel.ir import Program, reads_in, scalars_at
 from fusewright.kernel.logic import less
 from fusewright.ops.casts import cast
 from fusewright.ops.pointwise import mapped
@@ -29,7 +29,7 @@ from fusewright.templates.epilogue import store_element
 from fusewright.templates.interface import Configured
 from fusewright.templates.matmul.config import sized
 from fusewright.templates.scalars import LONGEST, with_host_addresses, with_scalars
-from fusewright.templates.scan.problem import Problem, Tuples, accumulators, combined, substituted
+from fusewright.templates.scan.problem import Problem, Tuples, accumulators, combined
 
 #: The elements in the buffer, which stays in the L1 cache, and those that a thread takes at a time.
 _BUFFERED, _BLOCK = 1024, 16384
@@ -63,7 +63,7 @@ class CpuScan(Configured):
 def _in_rows(problem: Problem, length: Index) -> list[Node]:
     """The scalars, with the sequences in rows of a length. They have the variables `row` and `column`."""
     sequence = ix.variable("row", problem.sequences // length) * length + ix.variable("column", length)
-    return substituted(problem.scalars, {"sequence": sequence})
+    return scalars_at(problem.scalars, {"sequence": sequence})
 
 
 def configurations(problem: Problem, target: Target) -> list[CpuScan]:

@@ -17,7 +17,7 @@ from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, Program, read_at, reads_in
+from fusewright.kernel.ir import Element, Program, read_at, reads_in, scalars_at
 from fusewright.kernel.logic import TRUE, all_of, any_of, equal, less
 from fusewright.templates.epilogue import Load, held, issue_all, store_vector
 from fusewright.templates.interface import Configured
@@ -31,7 +31,7 @@ from fusewright.templates.scalars import (
 )
 from fusewright.templates.scan.config import Tile, resident_blocks, tiles
 from fusewright.templates.scan.lookback import Lanes, LookBack
-from fusewright.templates.scan.problem import Problem, Tuples, accumulators, chosen, combined, substituted
+from fusewright.templates.scan.problem import Problem, Tuples, accumulators, chosen, combined
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class _Kernel:
         """An array that the vectors run through backward, as in a flip, is accessed with their lanes mirrored."""
         problem, tile = self.problem, self.tile
         name, extent = ("position", problem.length) if tile.along_axis else ("sequence", problem.sequences)
-        flipped = substituted(problem.scalars, {name: extent - 1 - ix.variable(name, extent)})
+        flipped = scalars_at(problem.scalars, {name: extent - 1 - ix.variable(name, extent)})
         in_vectors(flipped, name, extent, tile.width, problem.guards)  # for the guards on alignment that it adds
         scalars = in_vectors(problem.scalars, name, extent, tile.width, problem.guards)
         if not any(map(_is_backward, reads_in(scalars))):  # or the host's offset would hide the vectors' alignment
@@ -143,7 +143,7 @@ class _Kernel:
     def _loaded(self, number: Index) -> dict[Node, Node]:
         """The register that stands for each read of a vector, in either direction."""
         known = held(self.registers, number)
-        reads, registers = (substituted(list(side), self.mirror) for side in (known, known.values()))
+        reads, registers = (scalars_at(list(side), self.mirror) for side in (known, known.values()))
         return dict(zip(reads, registers, strict=True)) | known
 
     def _scan_tile(self, step: Index) -> None:
@@ -221,7 +221,7 @@ class _Kernel:
 
     def _store(self, values: Tuples) -> None:
         width, mirror = self.tile.width, self.mirror if _is_backward(self.outputs[0].dest) else {}
-        outputs = with_scalars(self.outputs, substituted(scalars_of(self.outputs), mirror))
+        outputs = with_scalars(self.outputs, scalars_at(scalars_of(self.outputs), mirror))
         for number in self._each_vector(only_live=True):
-            results = substituted(values[number * width + ix.variable("lane", width)], mirror)
+            results = scalars_at(values[number * width + ix.variable("lane", width)], mirror)
             store_vector(self.kb, outputs, width, self._loaded(number) | accumulators(results))

@@ -9,18 +9,17 @@ from dataclasses import dataclass
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import rewritten, toposort, with_replacements
+from fusewright.ir.graph import toposort, with_replacements
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node, Slice
 from fusewright.ir.scalars import Accumulator
 from fusewright.ir.scan import Scan, ScanSpec, bound, operands
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, reads_in
+from fusewright.kernel.ir import Element, reads_in, scalars_at
 from fusewright.kernel.logic import TRUE, where
 from fusewright.schedule import Fusion
 from fusewright.schedule.auto.dims import step
-from fusewright.schedule.inline import map_indices
 from fusewright.templates.interface import Work
 from fusewright.templates.scalars import (
     LONGEST,
@@ -71,10 +70,6 @@ class Problem:
         """The bytes of an element in all the arrays that a variable steps through consecutively. Stores count twice."""
         accesses = (*reads_in(self.scalars), *(output.dest for output in self.outputs))
         return sum(read.dtype.itemsize for read in accesses if step(read.at[0], name, self.guards) == 1)
-
-
-def substituted(scalars: Sequence[Node], values: Mapping[str, Index]) -> list[Node]:
-    return rewritten(scalars, lambda node: map_indices(node, lambda x: ix.substitute(x, values)))
 
 
 def accumulators(members: Iterable[Node]) -> dict[Node, Node]:
@@ -173,7 +168,7 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
     order = _in_memory_order((name for name, extent in extents.items() if extent != 1), every, guards)
     for name in reversed(order):
         sequence, coordinates[name] = (0, sequence) if name == order[0] else ix.divide(sequence, extents[name])
-    every = substituted(every, coordinates)
+    every = scalars_at(every, coordinates)
     return Problem(
         _with_only(first.spec, needed),
         length,

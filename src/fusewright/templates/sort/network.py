@@ -22,7 +22,7 @@ from fusewright.ir.target import LINE_BYTES, Target
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, Program
+from fusewright.kernel.ir import Element, Program, scalars_at
 from fusewright.kernel.logic import FALSE, TRUE, all_of, any_of, at_most, equal, less, where
 from fusewright.ops import keys
 from fusewright.ops.casts import cast
@@ -31,7 +31,7 @@ from fusewright.ops.pointwise import PRIMITIVES, mapped
 from fusewright.schedule.auto.tiling import power_of_two
 from fusewright.templates.epilogue import held, issue_all, loads_in, store_vector
 from fusewright.templates.scalars import in_vectors, scalars_of, values_of, with_host_addresses, with_scalars
-from fusewright.templates.sort.problem import Problem, RowPass, placed
+from fusewright.templates.sort.problem import Problem, RowPass
 
 #: An item is a key and perhaps an index, in one or two unsigned words. The first word is the more significant.
 Item: TypeAlias = Sequence[Node]
@@ -184,7 +184,7 @@ class _Kernel:
         steps = -(-capacity // (self.threads * width))
         scalars = [*(one.term for one in work.reductions), *roots, *scalars_of(work.outputs)]
         scalars = with_host_addresses(kb, in_vectors(scalars, "column", work.length, width, guards))
-        scalars = placed(scalars, row=self.row)
+        scalars = scalars_at(scalars, {"row": self.row})
         outputs = with_scalars(work.outputs, scalars[count + len(roots) :])
         needed = [*scalars[: count + len(roots)], *values_of(outputs)]
         loads = {load: load.registers(kb, steps) for load in loads_in(needed, width)}

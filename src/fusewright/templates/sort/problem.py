@@ -12,7 +12,6 @@ from fusewright.ir import index as ix
 from fusewright.ir import nodes
 from fusewright.ir.code import KernelCode
 from fusewright.ir.errors import ScheduleError
-from fusewright.ir.graph import rewritten
 from fusewright.ir.guards import Guards
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Node, Reduce, Reduction, Scatter, TemplateOp
@@ -20,10 +19,9 @@ from fusewright.ir.scalars import Accumulator
 from fusewright.ir.sorting import DigitCounts, Ordering, Search, Select, Sort
 from fusewright.ir.target import Target
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Program, reads_in
+from fusewright.kernel.ir import Program, reads_in, scalars_at
 from fusewright.kernel.logic import TRUE
 from fusewright.schedule import Fusion
-from fusewright.schedule.inline import map_indices
 from fusewright.templates.epilogue import store_vector
 from fusewright.templates.interface import Configured, Work
 from fusewright.templates.scalars import (
@@ -76,7 +74,7 @@ class Problem:
 
     def operand(self, kb: Builder, position: int, row: Index, column: Index) -> Node:
         """An element of one of the op's arguments."""
-        return placed(with_host_addresses(kb, [self.operands[position]]), row=row, column=column)[0]
+        return scalars_at(with_host_addresses(kb, [self.operands[position]]), {"row": row, "column": column})[0]
 
     def known(self, value: Node | None, index: Node | None) -> dict[Node, Node]:
         """What the accumulators stand for. A node with one result counts it as its value."""
@@ -85,7 +83,7 @@ class Problem:
 
     def store(self, kb: Builder, row: Index, column: Index, known: Mapping[Node, Node], live: Node = TRUE) -> None:
         """Runs the epilogue on one result."""
-        scalars = placed(with_host_addresses(kb, scalars_of(self.after.outputs)), row=row, column=column)
+        scalars = scalars_at(with_host_addresses(kb, scalars_of(self.after.outputs)), {"row": row, "column": column})
         store_vector(kb, with_scalars(self.after.outputs, scalars), 1, known, live)
 
 
@@ -101,11 +99,6 @@ class SortKernel(Configured):
 
     def build(self, name: str) -> KernelCode:
         return code_generator(self.target).generate(self.program(self.problem, self.target), name)
-
-
-def placed(scalars: Sequence[Node], **variables: Index) -> list[Node]:
-    """The scalars, with values in place of these variables."""
-    return rewritten(scalars, lambda node: map_indices(node, lambda index: ix.substitute(index, variables)))
 
 
 def ops_in(fusion: Fusion) -> list[TemplateOp]:

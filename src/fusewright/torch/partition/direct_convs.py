@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fusewright.passes.direct_conv import widest_group
+from fusewright.ir.dtypes import dtype_name
+from fusewright.ir.guards import Guards
+from fusewright.passes.direct_conv import has_direct_kernel, has_narrow_groups
 from fusewright.torch.fx_utils import named_arguments, packet, real_users, unaliased
 from fusewright.torch.metadata import device_of
 
@@ -26,10 +28,12 @@ def is_direct(node: fx.Node) -> bool:
     weight, groups = given["weight"].meta["val"], given["groups"]
     if not all(isinstance(n, int) for n in (groups, *weight.shape)) or given["transposed"]:
         return False
-    if weight.device.type not in ("cpu", "cuda") or not (target := device_of(weight.device).target).is_gpu:
+    if weight.device.type not in ("cpu", "cuda"):
         return False
-    is_narrow = weight.shape[1] == 1 or max(weight.shape[0] // groups, weight.shape[1]) <= widest_group(target)
-    return groups > 1 and is_narrow and weight.ndim <= 4 and weight.is_floating_point() and weight.itemsize in (2, 4)
+    target = device_of(weight.device).target
+    if not has_direct_kernel(groups, weight.ndim, dtype_name(weight.dtype), target):
+        return False
+    return has_narrow_groups(weight.shape[1], weight.shape[0] // groups, Guards(), target)
 
 
 def normed_input(node: fx.Node) -> NormedInput | None:

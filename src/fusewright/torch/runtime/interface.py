@@ -7,7 +7,7 @@ import torch
 
 from fusewright.torch.capture.input_overlap import InputChecks
 from fusewright.torch.runtime.direct import DirectCall
-from fusewright.torch.runtime.head_start import HeadStart
+from fusewright.torch.runtime.early_launch import EarlyLaunch
 from fusewright.torch.runtime.host_code import Run
 from fusewright.torch.runtime.tangents import AbsentTangents, Tangents
 
@@ -44,7 +44,7 @@ class Interface(NamedTuple):
         """
         if self.direct:
             return torch._dynamo.disable(self.direct.of(run, traced, *diversions))
-        if isinstance(run, HeadStart) and self.are_guarded:
+        if isinstance(run, EarlyLaunch) and self.are_guarded:
             compiled = run.before(compiled)
         if absent:
             compiled = absent.watched(compiled, self.own_outputs)

@@ -33,7 +33,7 @@ EMPTY, NEIGHBOURS = 4, {-1: 8, 1: 16}
 _HEADER, _LINE = 2, LINE_BYTES // 8
 
 
-class Order(NamedTuple):
+class WorkItem(NamedTuple):
     """Which term is coming. The step lies beyond the last if its tile has nothing to do, and is negative at the end."""
 
     b: Index = 0
@@ -56,8 +56,8 @@ class DqSums:
         self.ds_pipeline = Pipeline(kb, "ds", 1, threads, config.warps)
         self.actions = kb.shared("dq_actions", dt.int32, stages, 2)  # each with its step
         self.pipeline = Pipeline(kb, "dq", stages, 1, threads)
-        self._orders = kb.shared("dq_orders", dt.int32, 3 * stages, len(Order._fields))
-        self.order_pipeline = Pipeline(kb, "orders", 3 * stages, 1, kb.target.warp_size)
+        self._items = kb.shared("dq_work_items", dt.int32, 3 * stages, len(WorkItem._fields))
+        self.queue = Pipeline(kb, "queue", 3 * stages, 1, kb.target.warp_size)
 
         steps = ix.ceil_div(problem.spec.grid[2], config.step)
         layers = scheduler.together
@@ -83,20 +83,20 @@ class DqSums:
             kb.store(bits, ANY_KEPT | PARTIAL | EMPTY)
         return bits
 
-    def order(self, cursor: Cursor, order: Order) -> None:
-        """The producer hands an order to the next stage's warp."""
+    def enqueue(self, cursor: Cursor, item: WorkItem) -> None:
+        """The producer hands a work item to the next stage's warp."""
         kb = self.kb
         with kb.when(equal(kb.lane, 0)):
-            barrier = self.order_pipeline.acquire(cursor)
-            for position, value in enumerate(order):
-                kb.store(self._orders[cursor.stage, position], kb.scalar(value))
+            barrier = self.queue.acquire(cursor)
+            for position, value in enumerate(item):
+                kb.store(self._items[cursor.stage, position], kb.scalar(value))
             kb.call(intrinsics.MBARRIER_ARRIVE, barrier)
         cursor.advance()
 
-    def _distance(self, tile: Tile, order: Order, direction: int) -> Index:
+    def _distance(self, tile: Tile, item: WorkItem, direction: int) -> Index:
         """How far it is to the nearest tile of keys in this direction that takes the step too, or 0 if none does."""
         kb, lanes, down = self.kb, self.kb.target.warp_size, self.scheduler.down
-        found = kb.variable("distance", order.neighbours // NEIGHBOURS[direction] % 2)
+        found = kb.variable("distance", item.neighbours // NEIGHBOURS[direction] % 2)
         beyond = down - 1 - tile.number if direction > 0 else tile.number
         others = kb.let("others", kb.select(less(0, found), 0, beyond))
         for first in kb.stepping("nearest", 0, others, lanes):
@@ -104,7 +104,7 @@ class DqSums:
             kb.store(takes, False)
             with kb.when(less(first + kb.lane, others)):
                 number = kb.let("other_tile", tile.number + direction * (first + kb.lane + 1), down)
-                kb.store(takes, has_bit(self.visit(tile._replace(number=number), 0, order.step), ANY_KEPT))
+                kb.store(takes, has_bit(self.visit(tile._replace(number=number), 0, item.step), ANY_KEPT))
             takers = kb.value("takers", ballot(kb, takes))
             with kb.when(mapped("not_equal", takers, constant(0, takers.dtype))):
                 to_lowest = mapped("bitwise_xor", takers, mapped("subtract", takers, constant(1, takers.dtype)))
@@ -115,20 +115,20 @@ class DqSums:
     def accumulate(self, stage: Index) -> None:
         """The loop of the warp that empties this stage."""
         kb, pipeline = self.kb, self.pipeline
-        cursor, phase = self.order_pipeline.cursor(), kb.variable("dq_phase", 0)
+        cursor, phase = self.queue.cursor(), kb.variable("dq_phase", 0)
         cursor.skip(stage)
         with kb.loop():
-            self.order_pipeline.wait(cursor)
-            fields = [kb.let("ordered", self._orders[cursor.stage, at]) for at in range(len(Order._fields))]
-            self.order_pipeline.release(cursor.stage, True, False)
+            self.queue.wait(cursor)
+            fields = [kb.let("queued", self._items[cursor.stage, at]) for at in range(len(WorkItem._fields))]
+            self.queue.release(cursor.stage, True, False)
             cursor.skip(self.config.dq_stages)
-            kb.break_if(less(Order(*fields).step, 0))
-            order = Order(*(kb.let("term", x, MAX_SEQUENCE_LENGTH) for x in fields))
+            kb.break_if(less(WorkItem(*fields).step, 0))
+            item = WorkItem(*(kb.let("term", x, MAX_SEQUENCE_LENGTH) for x in fields))
             with kb.when(equal(kb.lane, 0)):
-                kb.store(self.actions[stage, 1], kb.scalar(order.step))
-            for exists in kb.either(less(order.step, self.steps)):
+                kb.store(self.actions[stage, 1], kb.scalar(item.step))
+            for exists in kb.either(less(item.step, self.steps)):
                 if exists:
-                    self._add_term(order, stage, phase)
+                    self._add_term(item, stage, phase)
                     continue
                 with kb.when(equal(kb.lane, 0)):  # the one step of a tile with nothing to do, which has no rows
                     kb.store(self.actions[stage, 0], FINISHES)
@@ -138,30 +138,30 @@ class DqSums:
             kb.call(intrinsics.WARP_BARRIER)
             kb.assign(phase, 1 - phase)
 
-    def _add_term(self, order: Order, stage: Index, phase: Index) -> None:
-        """A flag counts tiles of keys, through all the layers that have used its sum."""
+    def _add_term(self, item: WorkItem, stage: Index, phase: Index) -> None:
+        """A flag counts tiles of keys, through all the layers that have used its sum. Each use is a generation."""
         kb, down, size = self.kb, self.scheduler.down, self._size * dt.float32.itemsize
-        tile, step = self.scheduler.sequence(order.b)._replace(h=order.h, number=order.number), order.step
-        before, after = (self._distance(tile, order, direction) for direction in NEIGHBOURS)
-        lap, layer = (kb.let("in_laps", x) for x in ix.divide(self.scheduler.layer(tile), self._layers))
+        tile, step = self.scheduler.sequence(item.b)._replace(h=item.h, number=item.number), item.step
+        before, after = (self._distance(tile, item, direction) for direction in NEIGHBOURS)
+        generation, layer = (kb.let("in_generations", x) for x in ix.divide(self.scheduler.layer(tile), self._layers))
         which = kb.let("sum_number", (layer * self.steps + step) * self.heads + tile.h % self.heads)
         flag, total = self._scratch[_HEADER + which], self._scratch[self._first_sum + which * self._size // 2]
-        follows, own = less(0, before), lap * down + tile.number + 1
-        turn = kb.let("turn", kb.select(follows, own - before, lap * down))
+        follows, own = less(0, before), generation * down + tile.number + 1
+        awaited = kb.let("awaited", kb.select(follows, own - before, generation * down))
         staged, ready = self.tiles[stage, 0, 0, 0], self.pipeline.full(stage)
         with kb.when(equal(kb.lane, 0)):
             action = kb.select(less(0, after), LEAVES, kb.select(follows, ADDS_AND_FINISHES, FINISHES))
             kb.store(self.actions[stage, 0], action)
             for fetches in kb.either(all_of(follows, equal(after, 0))):
                 if fetches:
-                    kb.call(intrinsics.WAIT_FOR_FLAG, flag, turn)
+                    kb.call(intrinsics.WAIT_FOR_FLAG, flag, awaited)
                     kb.call(intrinsics.MBARRIER_EXPECT_BYTES, ready, size)
                     kb.call(intrinsics.BULK_LOAD, size, staged, total, ready)
                     kb.call(intrinsics.MBARRIER_WAIT, ready, phase)
                 else:
                     kb.call(intrinsics.MBARRIER_ARRIVE, ready)
-                    kb.call(intrinsics.WAIT_FOR_FLAG, flag, turn)
+                    kb.call(intrinsics.WAIT_FOR_FLAG, flag, awaited)
             with kb.when(less(0, after)):
                 kb.call(intrinsics.MBARRIER_WAIT, self.pipeline.empty(stage), phase)
                 kb.call(intrinsics.BULK_ACCUMULATE, size, total, staged, follows)
-            kb.call(intrinsics.SET_FLAG, flag, kb.select(less(0, after), own, (lap + 1) * down))
+            kb.call(intrinsics.SET_FLAG, flag, kb.select(less(0, after), own, (generation + 1) * down))

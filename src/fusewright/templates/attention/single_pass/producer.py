@@ -15,7 +15,7 @@ from fusewright.ops.pointwise import mapped
 from fusewright.templates.attention.pipelines import Pipelines
 from fusewright.templates.attention.producer import Producer, Steps, from_bit
 from fusewright.templates.attention.scheduler import Span, Tile, TileScheduler, has_bit
-from fusewright.templates.attention.single_pass.dq import EMPTY, NEIGHBOURS, DqSums, Order
+from fusewright.templates.attention.single_pass.dq import EMPTY, NEIGHBOURS, DqSums, WorkItem
 
 
 class _DescendingSteps(Steps):
@@ -88,12 +88,12 @@ class SinglePassProducer(Producer):
         self, scheduler: TileScheduler, pipelines: Pipelines, arrays: Mapping[int, StridedArray], sums: DqSums
     ) -> None:
         super().__init__(scheduler, pipelines, arrays)
-        self._sums, self._orders = sums, sums.order_pipeline.cursor()
+        self._sums, self._queue_cursor = sums, sums.queue.cursor()
 
     def run(self, first: Index, assigned: Index, counter: Element | None) -> None:
         super().run(first, assigned, counter)
         for _ in self.kb.serial("ended", self.pipelines.config.dq_stages):
-            self._sums.order(self._orders, Order(step=-1))
+            self._sums.enqueue(self._queue_cursor, WorkItem(step=-1))
 
     def _steps(self, tile: Tile, span: Span) -> Steps:
         return _DescendingSteps(self._sums, tile, span)
@@ -101,4 +101,5 @@ class SinglePassProducer(Producer):
     def _begin_step(self, steps: Steps) -> None:
         assert isinstance(steps, _DescendingSteps)
         tile, step = steps.tile, self.kb.let("dq_step", self.kb.select(steps.exists, steps.step, self._sums.steps))
-        self._sums.order(self._orders, Order(tile.b, tile.h + steps.head, tile.number, step, steps.neighbours))
+        item = WorkItem(tile.b, tile.h + steps.head, tile.number, step, steps.neighbours)
+        self._sums.enqueue(self._queue_cursor, item)

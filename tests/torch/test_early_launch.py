@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from fusewright.torch.runtime.head_start import HeadStart
+from fusewright.torch.runtime.early_launch import EarlyLaunch
 from fusewright.torch.runtime.region_sequence import RegionSequence
 from tests.torch.support import assert_alike, observe
 
@@ -16,9 +16,9 @@ pytestmark = pytest.mark.usefixtures("fresh_torch")
 @pytest.fixture
 def events(monkeypatch):
     """An "r" for each run of our regions, and a "w" for each call of a forward graph by AOTAutograd's wrappers."""
-    found, run, call = [], RegionSequence.run, HeadStart.__call__
+    found, run, call = [], RegionSequence.run, EarlyLaunch.__call__
     monkeypatch.setattr(RegionSequence, "run", lambda *args: found.append("r") or run(*args))
-    monkeypatch.setattr(HeadStart, "__call__", lambda *args: found.append("w") or call(*args))
+    monkeypatch.setattr(EarlyLaunch, "__call__", lambda *args: found.append("w") or call(*args))
     return found
 
 

@@ -25,7 +25,7 @@ class _Thread(threading.local):
     stand_in: Run | None = None
 
 
-class HeadStart:
+class EarlyLaunch:
     """A forward graph's `run`, for the wrappers to call."""
 
     def __init__(self, run: Run) -> None:
