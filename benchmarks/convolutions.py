@@ -41,8 +41,8 @@ class Layer(NamedTuple):
 
     def shapes(self) -> list[tuple[int, ...]]:
         """Those of the input, the weight and the output."""
-        filters, lost = self.channels * self.multiplier, (self.taps - 1) % 2 * self.dilation
-        places = ((length - 1 + lost) // self.stride + 1 for length in self.lengths)
+        filters, extra = self.channels * self.multiplier, (self.taps - 1) % 2 * self.dilation
+        places = ((length - 1 + extra) // self.stride + 1 for length in self.lengths)
         taps = [self.taps] * len(self.lengths)
         return [
             (self.images, self.channels, *self.lengths),

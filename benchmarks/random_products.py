@@ -104,10 +104,8 @@ def conv_case(draw: random.Random, kind: str, name: str) -> Case | None:
 
 def drawn(number: int, seed: int) -> Case:
     draw = random.Random(f"{seed} {number}")
-    (name,), make = (
-        draw.choices(list(TYPES), [weight for _, weight in TYPES.values()]),
-        (matmul_case, conv_case)[number % 2],
-    )
+    (name,) = draw.choices(list(TYPES), [weight for _, weight in TYPES.values()])
+    make = (matmul_case, conv_case)[number % 2]
     while not (case := make(draw, KINDS[number // 2 % 3], name)):
         pass
     return case

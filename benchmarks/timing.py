@@ -43,10 +43,8 @@ def gpu_us(fn, input_sets, replays: int = 15) -> float:
 
 def queued_us(fn, input_sets) -> float:
     """As `gpu_us`, from one run of calls that the host queues while the GPU is kept busy. It needs no capture."""
-    (start, end), calls = (
-        (torch.cuda.Event(enable_timing=True) for _ in range(2)),
-        input_sets * -(-4 // len(input_sets)),
-    )
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    calls = input_sets * -(-4 // len(input_sets))
     cycles = 1_000_000
     while True:
         torch.cuda._sleep(cycles)

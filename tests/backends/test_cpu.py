@@ -141,7 +141,7 @@ def test_stages_share_a_loop_unless_one_needs_the_others_total(length):
         weights = fw.exp(x - fw.max(x, axis=-1, keepdims=True))
         return fw.sum(x * y, axis=-1), weights / fw.sum(weights, axis=-1, keepdims=True), fw.sum(y, axis=-1)
 
-    x, y = normal(37, length), normal(37, length)
+    x, y = normal(37, length), normal(37, length, seed=1)
     weights = np.exp(x.astype(np.float64))
     wanted = (x.astype(np.float64) * y).sum(-1), weights / weights.sum(-1, keepdims=True), y.sum(-1, np.float64)
     for got, want in zip(fw.jit(function)(x, y), wanted, strict=True):

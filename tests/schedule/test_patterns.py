@@ -303,7 +303,8 @@ def test_a_shuffled_operand_is_loaded_once_and_a_step_ahead():
 
 
 def test_an_expensive_value_is_computed_once_for_all_passes_over_a_long_row():
-    assert "tanhf(" not in source_of("capped_long_rows").partition("fw_shuffle")[2]
+    first_pass, _, later_passes = source_of("capped_long_rows").partition("fw_shuffle")
+    assert "tanhf(" in first_pass and later_passes and "tanhf(" not in later_passes
 
 
 def test_a_concatenation_of_whole_rows_moves_vectors():
@@ -317,6 +318,7 @@ def test_a_concatenation_of_whole_rows_moves_vectors():
 
 
 def test_a_block_computes_only_its_piece_of_a_concatenation():
+    assert "holds_" in source_of("odd_concat")  # whose blocks span both pieces
     assert "holds_" not in source_of("gated_backward")
 
 

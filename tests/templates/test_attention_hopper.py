@@ -12,7 +12,7 @@ import fusewright as fw
 from fusewright.backends.cuda import driver
 from fusewright.backends.cuda.targets import cuda_target
 from fusewright.templates.attention import scheduler
-from tests.support import bfloat16, call, check, emulating, map_leaves, normal, to_device
+from tests.support import bfloat16, call, check, compiled, emulating, map_leaves, normal, to_device
 from tests.templates.attention_support import Case, assert_accurate
 
 CASES = {
@@ -41,7 +41,7 @@ def hopper(request, monkeypatch):
 
 
 def kernels_of(device, function, *args):
-    return fw.jit(function).plan(*map_leaves(lambda x: to_device(x, device), args)).kernels
+    return compiled(function).plan(*map_leaves(lambda x: to_device(x, device), args)).kernels
 
 
 def single_passes(*args):
@@ -62,7 +62,7 @@ def assert_near(got, want):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_features(hopper, name, thorough):
+def test_the_single_pass_kernel_takes_each_feature(hopper, name, thorough):
     if hopper != "cuda" and not thorough and list(CASES).index(name) % 2:
         pytest.skip("--thorough takes it")
     case = CASES[name]
@@ -70,7 +70,7 @@ def test_features(hopper, name, thorough):
     assert_accurate(case, hopper)
 
 
-def test_lengths_keep_the_two_kernels(hopper):
+def test_with_lengths_dq_has_a_kernel_of_its_own(hopper):
     case = Case(batch=4, heads=(4, 2, 2), queries=40, keys=70, kv_lengths=(70, 3, 0, 65), causal=True)
     assert not single_passes(hopper, case.function, *case.arguments)
     assert_accurate(case, hopper)
@@ -117,9 +117,8 @@ def test_the_kernel_concatenates_its_own_results(hopper, order, is_fused):
 
     args = [normal(1, 2, 130, 16, dtype=bfloat16, seed=seed) for seed in range(4)]
     parts = (*exact_gradients(*args), args[3].astype(np.float64))
-    assert_near(
-        call(hopper, joined, *args), 2 * np.dstack([parts[at].swapaxes(1, 2).reshape(1, 130, 32) for at in order])
-    )
+    want = 2 * np.dstack([parts[at].swapaxes(1, 2).reshape(1, 130, 32) for at in order])
+    assert_near(call(hopper, joined, *args), want)
     assert ("attention" in kernels_of(hopper, joined, *args)[-1]._pattern) is is_fused
 
 
@@ -127,11 +126,12 @@ def test_sizes_may_change_between_calls_and_dv_may_go_unused(hopper):
     function = fw.jit(lambda *args: gradients(*args, causal=True)[:2])
     for batch, queries, keys in ((2, 130, 140), (3, 40, 30), (2, 270, 260)):
         args = [normal(batch, 1, n, 16, dtype=bfloat16, seed=at) for at, n in enumerate((queries, keys, keys, queries))]
-        for got, want in zip(call(hopper, function, *args), exact_gradients(*args, is_causal=True), strict=False):
+        assert single_passes(hopper, function, *args)
+        for got, want in zip(call(hopper, function, *args), exact_gradients(*args, is_causal=True)[:2], strict=True):
             assert_near(got, want)
 
 
-def test_it_agrees_with_the_reference(hopper):
+def test_the_single_pass_kernel_agrees_with_the_reference(hopper):
     args = [normal(1, 2, 130, 16, dtype=bfloat16, seed=seed) for seed in range(4)]
     assert single_passes(hopper, gradients, *args)
     check(hopper, gradients, *args)
@@ -144,10 +144,8 @@ def test_a_busy_gpu_gives_the_same_bits_each_time(size, window):
     q, k, v, g = (torch.randn(3, heads, 3000, size, device="cuda").bfloat16() for heads in (16, 8, 8, 16))
     function = fw.jit(functools.partial(gradients, causal=True, window=window))
     first, places = function(q, k, v, g), torch.arange(3000, device="cuda")
-    mask, wide = (
-        (places <= places[:, None]) & (places[:, None] - places < (window or 3000)),
-        [x[2:].float().requires_grad_() for x in (q, k, v)],
-    )
+    mask = (places <= places[:, None]) & (places[:, None] - places < (window or 3000))
+    wide = [x[2:].float().requires_grad_() for x in (q, k, v)]
     want = torch.autograd.grad(F.scaled_dot_product_attention(*wide, mask, enable_gqa=True), wide, g[2:].float())
     assert all((ours[2:] - exact).norm() < 2**-7 * exact.norm() for ours, exact in zip(first, want, strict=True))
     for _ in range(20):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import fusewright as fw
 from fusewright.schedule import Fusion
 from fusewright.templates.convolution import grouped_config, sliding_config
-from tests.support import HAS_NVRTC, bfloat16, call, compile_for_cuda, fuzz_seeds, integers, normal, plan, to_device
+from tests.support import HAS_NVRTC, bfloat16, call, compile_for_cuda, fuzz_seeds, integers, normal, plan
 from tests.templates.matmul_support import assert_product, laid_out, operand, wide
 from tests.templates.test_conv import expected, stored
 from tests.torch.support import compiled
@@ -101,7 +101,7 @@ def operands(x_shape, w_shape, dtype, last, options):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_all_three(gpu, case, thorough):
+def test_the_convolution_and_both_gradients_are_direct(gpu, case, thorough):
     share_out(gpu, list(CASES).index(case) // 2 + 1, thorough, paths=3)
     *arrays, options = operands(*CASES[case])
     function = all_three(**options)
@@ -148,7 +148,9 @@ def test_sizes_may_change_between_calls(width):
 def test_operands_with_gaps(width, layout):
     *arrays, options = operands((2, 16, 5, 8), (16, width, 3, 3), half, True, {"padding": 1})
     arrays = [np.moveaxis(laid_out(np.moveaxis(x, 1, -1), layout), -1, 1) for x in arrays]
-    assert_all_three("emulator", all_three(**options), *arrays, options)
+    function = all_three(**options)
+    assert len(direct_kernels("emulator", function, *arrays)) == 3
+    assert_all_three("emulator", function, *arrays, options)
 
 
 @pytest.mark.parametrize(("width", "stride"), [(1, 1), (2, 2), (8, 1)])
@@ -182,23 +184,22 @@ def test_a_prologue_an_epilogue_and_statistics_are_one_kernel(gpu, width, last, 
     np.testing.assert_allclose(mean, want.mean((0, 2, 3)), rtol=1e-6)
     np.testing.assert_allclose(variance, want.var((0, 2, 3)), rtol=1e-5)
     np.testing.assert_array_equal(most, (want * residual).max((0, 2, 3)))
-    executable = function.plan(*(to_device(item, gpu) for item in args))
-    sizes = [
-        [executable._executable.guards.value(x.size) for x in kernel._code.buffers] for kernel in executable.kernels
-    ]
+    planned = plan(gpu, function, *args)
+    sizes = [[planned._executable.guards.value(x.size) for x in kernel._code.buffers] for kernel in planned.kernels]
     # A channels-first variance of this size takes two passes on chip, in a kernel of its own.
-    assert sum(x.size in found for found in sizes) == (1 if last else 2), str(executable)
+    assert sum(x.size in found for found in sizes) == (1 if last else 2), str(planned)
 
 
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("width", [1, 8])
-def test_a_gradient_that_is_the_same_everywhere(width):
+def test_the_cotangent_may_be_a_broadcast_constant(width):
     x, w, g, options = operands((2, 16, 5, 6), (16, width, 3, 3), single, True, {"padding": 1})
 
     def gradients(x, w):
         total, pullback = fw.vjp(lambda x, w: fw.conv(x, w, **options).sum(), x, w)
         return pullback(fw.ones_like(total))
 
+    assert len(direct_kernels("emulator", fw.jit(gradients), x, w)) == 2
     got = call("emulator", gradients, x, w)
     for found, want in zip(got, expected(x, w, np.ones_like(g), **options), strict=True):
         np.testing.assert_allclose(found, want, atol=1e-4)
@@ -210,7 +211,7 @@ def test_64_bit_addresses(case, monkeypatch):
     monkeypatch.setattr(Fusion, "index_bounds", lambda *_: [2**32])
     *arrays, options = operands(*CASES[case])
     function = all_three(**options)
-    assert all("typedef i64 idx" in kernel.source for kernel in direct_kernels("emulator", function, *arrays))
+    assert sum("typedef i64 idx" in kernel.source for kernel in direct_kernels("emulator", function, *arrays)) == 3
     assert_all_three("emulator", function, *arrays, options)
 
 
@@ -269,7 +270,7 @@ def test_an_inverted_residual_trains(emulated_torch):
     kernels = assert_trains_alike(nn.Sequential(*layers), x)
     assert sum("depthwise" in kernel._pattern for kernel in kernels) == 3
     # Neither pass stores the convolution's input.
-    assert all("depthwise" in kernel._pattern for kernel in kernels if "hardtanh" in kernel.name)
+    assert ["depthwise" in kernel._pattern for kernel in kernels if "hardtanh" in kernel.ops] == [True, True]
 
 
 def test_a_causal_convolution_trains(emulated_torch):
@@ -278,7 +279,5 @@ def test_a_causal_convolution_trains(emulated_torch):
             return F.silu(super().forward(x)[..., : x.shape[-1]])
 
     x = torch.randn(2, 6, 24, requires_grad=True)
-    assert (
-        sum("depthwise" in kernel._pattern for kernel in assert_trains_alike(Causal(6, 6, 4, padding=3, groups=6), x))
-        == 3
-    )
+    kernels = assert_trains_alike(Causal(6, 6, 4, padding=3, groups=6), x)
+    assert sum("depthwise" in kernel._pattern for kernel in kernels) == 3

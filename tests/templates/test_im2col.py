@@ -53,7 +53,7 @@ def check_all_three(device, x_shape, w_shape, dtype, last, options):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_all_three(machine, case, always_pads):
+def test_the_convolution_and_both_gradients_with_im2col_loads(machine, case, always_pads):
     function, *arrays = check_all_three(machine, *CASES[case])
     maps = [x for kernel in cuda_plan(function, *arrays).kernels for x in kernel._code.maps]
     assert any(x.is_im2col for x in maps)

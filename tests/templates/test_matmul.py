@@ -85,7 +85,8 @@ def test_every_tile_with_column_sums(machine, matmuls, thorough, monkeypatch):
     seen, ranked = [], cost.ranked
     monkeypatch.setattr(cost, "split_k_for", lambda *_: 1)
     monkeypatch.setattr(cost, "ranked", lambda *args: seen.append(sorted(ranked(*args))) or [seen[-1][number]])
-    a, b, c = (integers(*shape, dtype=half, low=-1, high=2) for shape in ((330, 128), (128, 320), (128, 320)))
+    shapes = (330, 128), (128, 320), (128, 320)
+    a, b, c = (integers(*shape, dtype=half, seed=seed, low=-1, high=2) for seed, shape in enumerate(shapes))
 
     def function(a, b, c):
         y = a @ b if matmuls == 1 else a @ b - a @ c

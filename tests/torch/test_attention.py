@@ -110,7 +110,7 @@ def test_sdpa_s_dropout_repeats_in_the_backward_pass():
     ("arch", "queries", "is_trained", "want"),
     [(90, 1024, True, True), (90, 1, True, True), (80, 1024, False, False), (80, 1, False, True), (80, 1, True, False)],
 )
-def test_the_choice_on_a_gpu(monkeypatch, arch, queries, is_trained, want):
+def test_ours_is_chosen_on_hopper_and_elsewhere_only_for_decoding(monkeypatch, arch, queries, is_trained, want):
     monkeypatch.setattr("fusewright.backends.cuda.driver.target", lambda _: cuda_target(arch))
     q = TensorMetadata(torch.bfloat16, (1, 8, queries, 128), (), torch.device("cuda"))
     assert sdpa._is_faster(q, is_trained) is want

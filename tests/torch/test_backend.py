@@ -345,10 +345,10 @@ def test_dropout_follows_the_seed_and_is_fair(randn):
     torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], (first != 0) / 0.7)
 
 
-def test_a_rate_of_dropout_between_two_steps_of_16_bits_is_kept_on_average():
+def test_a_dropout_rate_finer_than_16_bits_is_right_on_average():
     ours, x = compiled(lambda x: F.dropout(x, 0.3 / 2**16))[0], torch.ones(2**18)
     dropped = sum(int((ours(x) == 0).sum()) for _ in range(400))
-    assert 250 < dropped < 710  # 480 are expected, and the two steps would give 0 and 1600
+    assert 250 < dropped < 710  # 480 are expected, and rounding the rate would give 0 and 1600
 
 
 def test_dropout_that_is_off_is_no_copy(randn):

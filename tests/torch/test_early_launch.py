@@ -15,10 +15,10 @@ pytestmark = pytest.mark.usefixtures("fresh_torch")
 
 @pytest.fixture
 def events(monkeypatch):
-    """An "r" for each run of our regions, and a "w" for each call of a forward graph by AOTAutograd's wrappers."""
+    """Has "regions" for each run of ours, and "wrappers" for each call of a forward graph by AOTAutograd's."""
     found, run, call = [], RegionSequence.run, EarlyLaunch.__call__
-    monkeypatch.setattr(RegionSequence, "run", lambda *args: found.append("r") or run(*args))
-    monkeypatch.setattr(EarlyLaunch, "__call__", lambda *args: found.append("w") or call(*args))
+    monkeypatch.setattr(RegionSequence, "run", lambda *args: found.append("regions") or run(*args))
+    monkeypatch.setattr(EarlyLaunch, "__call__", lambda *args: found.append("wrappers") or call(*args))
     return found
 
 
@@ -38,14 +38,14 @@ def ignoring(x, w, count):
     return (x * w.detach()).sin() + count, w.argmax()
 
 
-@pytest.mark.parametrize(("function", "order"), [(counting, "rw"), (scaling, "wr"), (ignoring, None)])
-def test_results_writes_and_gradients_are_eager_s(function, order, hardware, events):
+@pytest.mark.parametrize(("function", "is_early"), [(counting, True), (scaling, False), (ignoring, True)])
+def test_a_graph_runs_early_unless_it_writes_a_tensor_with_a_gradient(function, is_early, hardware, events):
     ours = torch.compile(function, backend="fusewright", fullgraph=True)
     for _ in range(4):
         args = [torch.randn(shape, device=hardware, requires_grad=len(shape) > 0) for shape in [(3, 5), (5,), ()]]
         events.clear()
         assert_alike(observe(ours, args), observe(function, args))
-    assert order is None or "".join(events[:2]) == order
+    assert events[:2] == (["regions", "wrappers"] if is_early else ["wrappers", "regions"])
 
 
 def test_a_subclass_is_unwrapped_first(events):
@@ -53,7 +53,7 @@ def test_a_subclass_is_unwrapped_first(events):
     for a, b in torch.randn(3, 2, 5):
         y = ours(TwoTensor(a.clone(), b.clone()).requires_grad_())
         torch.testing.assert_close((y.a, y.b), ((a * a).cos(), (b * b).cos()))
-    assert "".join(events) == "wr" * 3
+    assert events == ["wrappers", "regions"] * 3
 
 
 def test_checkpoints_and_autocast_see_the_same_graph(hardware, events):
@@ -71,7 +71,7 @@ def test_checkpoints_and_autocast_see_the_same_graph(hardware, events):
     for _ in range(3):
         args = [torch.randint(-2, 3, (8, 8), device=hardware).float().requires_grad_() for _ in range(2)]
         torch.testing.assert_close(gradients(ours, *args), gradients(function, *args), rtol=1e-4, atol=1e-4)
-    assert events.count("w") == 6
+    assert events.count("wrappers") == 6
 
 
 def test_a_call_that_autograd_refuses_leaves_no_results_behind():

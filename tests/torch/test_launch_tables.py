@@ -107,7 +107,7 @@ def test_sizes_and_numbers_may_change(hardware, tables):
     assert len(set(tables)) >= 3
 
 
-def test_a_float_may_change_on_every_call(hardware):
+def test_a_float_may_change_on_every_call(hardware, tables):
     def function(x, w, scale):
         return layers(layers(x, w) * scale, w)
 
@@ -115,6 +115,7 @@ def test_a_float_may_change_on_every_call(hardware):
     for scale in (0.5, 0.5, 0.5, 0.5, 0.25, -0.5):
         x = torch.randn(5, 8, device=hardware)
         torch.testing.assert_close(ours(x, w, scale), function(x, w, scale))
+    assert tables
 
 
 def test_pytorch_s_ops_may_come_between_tables(hardware, tables):
@@ -272,7 +273,7 @@ def test_dropout_is_fresh_in_each_call_and_follows_the_seed(hardware, tables):
     assert len(first.unique(dim=0)) == 5 and torch.equal(first, masks()) and len(tables) == 8
 
 
-def test_python_launches_the_kernels_without_the_loop(monkeypatch, tables):
+def test_python_launches_the_kernels_if_there_is_no_native_library(monkeypatch, tables):
     monkeypatch.setattr(native, "library", lambda: None)
     ours = compiled(layers)
     for _ in range(3):

@@ -26,12 +26,15 @@ def saved_by(function, *args):
     return saved
 
 
-@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize(
+    ("name", "channels_last"),
+    [("overlapping", True), ("dilated", True), ("adaptive", False), ("with indices", False), ("3d", False)],
+)
 @pytest.mark.sampled(2)
-def test_a_max_pool_breaks_ties_as_eager_does(name, hardware):
+def test_a_max_pool_breaks_ties_as_eager_does(name, channels_last, hardware):
     x = torch.randint(-2, 3, (2, 8, 9, 10), device=hardware).float()
     x[0, :, 3:5, 4] = math.nan
-    if len(name) % 2:  # with this layout, eager's GPU kernel gives a window of -inf an index outside it
+    if channels_last:  # with this layout, eager's GPU kernel gives a window of -inf an index outside it
         x = x.contiguous(memory_format=torch.channels_last)
     else:
         x[x == -2] = -math.inf
@@ -68,7 +71,7 @@ def test_a_transposed_residual_stream_gets_rows_unless_it_is_returned(returns_st
     args = torch.randn(2, 136, 72), torch.randn(72, 136), torch.randn(136, 136) / 12
     explanation = agrees(layers, *(x.half() for x in args), options={"library_calls": False}, tolerance=1e-2)
     patterns = [kernel._pattern for kernel in explanation.kernels if "matmul" not in kernel._pattern]
-    assert returns_stream or not any("columns" in pattern for pattern in patterns[1:]), patterns
+    assert any("columns" in pattern for pattern in patterns[1:]) is returns_stream, patterns
 
 
 @pytest.mark.usefixtures("emulated_torch")

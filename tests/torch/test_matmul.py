@@ -102,7 +102,7 @@ def conv_backward(x, w):
         (conv_backward, [(8, 64, 9, 9), (64, 64, 3, 3)]),
     ],
 )
-def test_the_choice_on_a_gpu(function, shapes, monkeypatch):
+def test_our_kernel_is_chosen_on_hopper_but_not_for_float64(function, shapes, monkeypatch):
     def reason(arch, dtype, is_asked_for=False):
         monkeypatch.setattr(driver, "target", lambda _: cuda_target(arch))
         graph = make_fx(function)(*(torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)).graph
