@@ -1,5 +1,6 @@
 """The sdpa nodes on ragged tensors, whose tokens the attention kernels read and write in place."""
 
+import functools
 import math
 import random
 
@@ -37,7 +38,7 @@ class Step:
         of_o = (*of_q[:3], sizes[1])
         self.dims = {"q": of_q, "k": of_k, "v": of_v, "dO": of_o, "o": of_o, "stats": (*of_q[:3], 1)}
         self.dims |= {"dQ": of_q, "dK": of_k, "dV": of_v}
-        self.graphs = [self._graph(is_backward, options) for is_backward in (False, True)]
+        self.graph = functools.cache(lambda is_backward: self._graph(is_backward, options))
 
     def _graph(self, is_backward, options):
         g, batch = new_graph(self.device, io=T.HALF), self.dims["q"][0]
@@ -74,7 +75,7 @@ class Step:
         """Draws values and gaps. Rows outside the sequences are NaN in the inputs, and there is none after the last."""
         self.lengths = {name: of_k if name in OF_KEYS else of_q for name in self.dims}
         self.values = {name: randn(*self.dims[name], dtype=HALF) for name in ("q", "k", "v", "dO")}
-        self.starts, self.arrays = {}, self.extras | {"seq_len_q": ints(*of_q), "seq_len_kv": ints(*of_k)}
+        self.starts, self.arrays = {}, {"seq_len_q": ints(*of_q), "seq_len_kv": ints(*of_k)}
         for name, (batch, heads, longest, size) in self.dims.items():
             steps = [random.randint(0, gap) + length for length in (0, *self.lengths[name][:-1])]
             starts = torch.tensor([*steps, self.lengths[name][-1]]).cumsum(0)
@@ -95,12 +96,10 @@ class Step:
 
     def run(self, is_backward, bound=None):
         """`bound` turns a ragged tensor's array into what the pack holds."""
-        names = [*INPUTS[is_backward], *OUTPUTS[is_backward]]
+        graph, names = self.graph(is_backward), [*INPUTS[is_backward], *OUTPUTS[is_backward]]
         offsets = [f"{name} offsets" for name in names if name not in self.padded]
-        pack = {
-            x: moved(self.arrays[x], self.device) for x in (*names, *offsets, *self.extras, "seq_len_q", "seq_len_kv")
-        }
-        graph = self.graphs[is_backward]
+        pack = {x: moved(self.arrays[x], self.device) for x in (*names, *offsets, "seq_len_q", "seq_len_kv")}
+        pack |= {name: moved(x, self.device) for name, x in self.extras.items()}
         graph.execute(pack | {name: bound(pack[name]) for name in names if bound}, workspace(graph, self.device))
         self.arrays |= {name: back(pack[name]) for name in OUTPUTS[is_backward]}
 
@@ -144,7 +143,7 @@ BIAS, SINK = torch.linspace(-9, 9, 4 * 40 * 48).sin().view(1, 4, 40, 48).half(),
     ids=["bias", "sinks", "window", "score_mod", "totals", "unaligned", "padded_q", "padded_k"],
 )
 @pytest.mark.shared
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(8)
 def test_options(device, given, meaning):
     step = Step(device, longest=(40, 48), **given)
     step.fill((40, 0, 17), (13, 9, 48))
@@ -152,10 +151,11 @@ def test_options(device, given, meaning):
 
 
 @pytest.mark.parametrize(
-    ("longest", "of_q", "of_k"), [(1, (1, 0, 1), (70, 3, 9)), (40, (0, 0, 0), (0, 0, 0)), (40, (1,), (2,))]
+    ("longest", "of_q", "of_k"),
+    [(1, (1, 0, 1), (70, 3, 9)), (12, (5, 12, 0), (70, 0, 9)), (40, (0, 0, 0), (0, 0, 0)), (40, (1,), (2,))],
 )
 @pytest.mark.shared
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(8)
 def test_few_tokens(device, longest, of_q, of_k):
     step = Step(device, len(of_q), longest=(longest, 70))
     step.fill(of_q, of_k, gap=0)
@@ -215,11 +215,11 @@ def test_outputs_may_replace_inputs(device):
     i, j = places(q, k)
     out, _ = attended(q, k, v, kept=(i < ints(40, 0, 17)) & (j < ints(13, 9, 48)))
     pack = {name: moved(x, device) for name, x in step.arrays.items() if name.split()[0] not in ("dO", *OUTPUTS[1])}
-    step.graphs[0].execute(pack | {"o": pack["q"]}, workspace(step.graphs[0], device))
+    step.graph(False).execute(pack | {"o": pack["q"]}, workspace(step.graph(False), device))
     close(back(pack["q"]), step.rows("o", out), ROUGH)
 
 
-@pytest.mark.parametrize("size", [32, pytest.param(20, marks=pytest.mark.sampled(2))])
+@pytest.mark.parametrize("size", [32, pytest.param(20, marks=pytest.mark.sampled(0))])
 @pytest.mark.shared
 def test_addresses_are_not_read_past_the_last_sequence(device, size):
     step = Step(device, sizes=(size, size))
@@ -253,7 +253,7 @@ def test_the_plans_copy_no_operand_and_no_result(monkeypatch):
     monkeypatch.setattr(backend("emulator"), "emulated", TARGETS["sm_90"])
     tokens, heads = 5000, 8
     totals = {"max_total_seq_len_q": tokens, "max_total_seq_len_kv": tokens}
-    forward, backward = Step("emulator", 64, (heads, 2, 2), (4096, 4096), (128, 128), **totals).graphs
+    step = Step("emulator", 64, (heads, 2, 2), (4096, 4096), (128, 128), **totals)
     # A token has a few table entries, and in the backward pass two floats for each head. One row of k has 512 bytes.
-    assert forward.get_workspace_size() < 32 * tokens
-    assert backward.get_workspace_size() < (64 + 8 * heads) * tokens
+    assert step.graph(False).get_workspace_size() < 32 * tokens
+    assert step.graph(True).get_workspace_size() < (64 + 8 * heads) * tokens

@@ -189,9 +189,14 @@ class SdpaBuilder:
     def _ragged_sides(self) -> list[str]:
         """The sides whose tokens are packed. A few queries stay padded, as the decode kernel needs."""
         given, spec, (q, _, v) = self.given, self.padded.spec, self.padded.operands
+        if not is_ragged(self.call, "qkv"):
+            return []
         has_scores_in_memory = given.dBias or max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE
         if has_scores_in_memory or given.block_mask is not None or 0 in spec.grid:
             return []
+        is_forward = len(self.operands) <= COTANGENT
+        if is_forward and guards().at_most(spec.grid[2] * spec.group, FEW_QUERIES):
+            return []  # the decode kernel gathers as it loads, so packing would only add launches
         is_paged = given.paged_attention_k_table is not None or given.paged_attention_v_table is not None
         sides = ["q"] if is_ragged(self.call, "q") and not guards().at_most(spec.grid[2], FEW_QUERIES) else []
         sides += ["kv"] if is_ragged(self.call, "kv") and not is_paged else []
