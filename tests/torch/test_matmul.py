@@ -56,18 +56,44 @@ def test_a_transposed_convolution():
     agrees(lambda x, w: F.conv_transpose1d(x, w, stride=3, padding=1, output_padding=2), x, w, **OURS)
 
 
-@pytest.mark.gpu
-def test_float8():
-    a, b = (randn(rows, 256, device="cuda", grad=False).to(torch.float8_e4m3fn) for rows in (48, 64))
-    scales = torch.rand(48, 1, device="cuda"), torch.rand(1, 64, device="cuda")
+def float8_scales(recipe, lines, is_b, is_v2):
+    """Scales for `lines` rows of A or columns of B, in the layout that the op wants. K has 8 blocks, or for v2 6."""
+    if recipe == "TensorWise":
+        return torch.rand((), device="cuda") + 0.5
+    if recipe == "RowWise":
+        return torch.rand((1, lines) if is_b else (lines, 1), device="cuda")
+    if recipe == "BlockWise1x128":
+        scales = torch.rand(6 if is_v2 else 8, lines, device="cuda")
+        return scales if is_b and not is_v2 else scales.T
+    scales = torch.rand(lines // 128, 8, device="cuda")
+    return scales.T if is_v2 or is_b else scales
 
-    def function(a, b, *scales):
-        return torch._scaled_mm(a, b.T, *scales, out_dtype=torch.bfloat16).relu()
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_v2", [False, True])
+@pytest.mark.parametrize(
+    "recipes",
+    [
+        "TensorWise TensorWise", "RowWise RowWise", "TensorWise TensorWise fast", "BlockWise1x128 BlockWise128x128",
+        "BlockWise1x128 BlockWise1x128", "BlockWise128x128 BlockWise1x128",
+    ],
+)  # fmt: skip
+def test_float8(recipes, is_v2):
+    of_a, of_b, *fast = recipes.split()
+    kinds, depth = [getattr(F.ScalingType, name).value for name in (of_a, of_b)], 768 if is_v2 else 1024
+
+    def function(a, b, first, second):
+        if not is_v2:
+            return torch._scaled_mm(a, b.T, first, second, out_dtype=torch.bfloat16, use_fast_accum=bool(fast)).relu()
+        scales = [first], [kinds[0]], [0], [second], [kinds[1]], [0]
+        return torch.ops.aten._scaled_mm_v2(a, b.T, *scales, None, torch.bfloat16, [], bool(fast)).relu()
 
     ours, explanation = compiled(function, **OURS)
-    ours(a, b, *scales)  # in eager, since the CPU cannot validate it
-    torch.testing.assert_close(ours(a, b, *scales), function(a, b, *scales), rtol=2e-2, atol=2e-2)
-    assert [kernel.ops for kernel in explanation.kernels] == [("scaled_mm", "relu")]
+    for _ in range(3):  # the first call runs in eager, since the CPU cannot validate it
+        a, b = (randn(rows, depth, device="cuda", grad=False).to(torch.float8_e4m3fn) for rows in (256, 384))
+        args = a, b, float8_scales(of_a, 256, False, is_v2), float8_scales(of_b, 384, True, is_v2)
+        torch.testing.assert_close(ours(*args), function(*args), rtol=2e-2, atol=5e-2)
+    assert [kernel.ops for kernel in explanation.kernels] == [("scaled_mm_v2" if is_v2 else "scaled_mm", "relu")]
 
 
 @pytest.mark.gpu

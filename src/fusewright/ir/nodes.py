@@ -261,21 +261,43 @@ class Reduce(Anchor, op="reduce"):
     reduction: Reduction
 
 
+#: The elements along K, or along M or N, that share one of a block-scaled matmul's scales.
+SCALE_BLOCK = 128
+
+
 class MatmulSpec(NamedTuple):
     """A grouped matmul has runs of a's "rows", each with its own b, or runs of K ("terms"), each with its own result.
 
     With `split_k` above 1, the result has a new first axis, over which it is still to be summed.
+
+    The other two fields are permissions, as `tf32` is. With `block_scaled`, each operand is float8 times scales that
+    are constant over `SCALE_BLOCK` elements of K, so tensor cores may sum each such block before it is scaled. With
+    `fast_accumulation`, they may sum all of a float8 matmul's K in their own narrow accumulator.
     """
 
     tf32: bool = False
     grouped: str = ""
     split_k: int = 1
+    block_scaled: bool = False
+    fast_accumulation: bool = False
 
 
 class Matmul(TemplateOp, op="matmul"):
-    """The sum over k of a[m, k] * b[k, n]. A grouped matmul has the groups' ends as a third argument."""
+    """The sum over k of a[m, k] * b[k, n]. A grouped matmul has the groups' ends as a third argument.
+
+    The planner may split a block-scaled one's operands. Its arguments are then the two float8 arrays, and a scale for
+    each of their elements.
+    """
 
     spec: MatmulSpec
+
+    @property
+    def ends(self) -> Node | None:
+        return self.args[2] if self.spec.grouped else None
+
+    @property
+    def scales(self) -> tuple[Node, ...]:
+        return self.args[2:] if self.spec.block_scaled else ()
 
 
 class Gemv(Matmul, op="gemv"):

@@ -128,7 +128,7 @@ class _Rules:
                 yield "it must run along a row or a column", node.spec.along in ("row", "column")
                 yield "it must add one axis", len(node.shape) == len(node.args[0].shape) + 1
             case nodes.Matmul():
-                yield from self.of_operands(node, 3 if node.spec.grouped else 2)
+                yield from self.of_operands(node, 3 if node.spec.grouped else 4 if node.scales else 2)
                 yield from self.of_matmul(node)
             case nodes.Conv():
                 yield from self.of_operands(node, 2)
@@ -241,7 +241,9 @@ class _Rules:
         yield f"its dtype must be {dt.accumulator_dtype(a)}", node.dtype is dt.accumulator_dtype(a)
 
     def of_matmul(self, node: nodes.Matmul) -> Requirements:
-        a, b, *ends = node.args
+        (a, b), ends = node.args[:2], [node.ends] if node.ends else []
+        scaled = zip(node.scales, (a, b), strict=False)
+        yield "its scales must have their operands' shapes", all(self.same(x.shape, y.shape) for x, y in scaled)
         yield "its operands must be matrices", min(len(a.shape), len(b.shape)) >= 2
         yield "its groups' ends must be a vector of int32", all(x.dtype is dt.int32 and len(x.shape) == 1 for x in ends)
         batch, groups = a.shape[:-2], ends[0].shape if ends else ()

@@ -65,6 +65,8 @@ WIDEN_FLOAT8_PAIR = Intrinsic("widen_float8_pair", ("value",))
 #: Loads memory that is read only once, past L1. The operands are the bytes, the fragment, the first of its words to
 #: fill, and the address.
 LOAD_STREAMING = Intrinsic("load_streaming", ("constant", "array", "value", "address"))
+#: As LOAD_STREAMING, but through L1, and L2 fetches all of the 256 bytes around the address.
+LOAD_AND_PREFETCH = Intrinsic("load_and_prefetch", ("constant", "array", "value", "address"))
 #: Loads 2 to 16 bytes of global memory, or zeros unless the last operand is true. The others are LOAD_STREAMING's, and
 #: 2 bytes fill a whole word. It is one predicated instruction, and nothing waits for it before the words are used.
 LOAD_OR_ZERO = Intrinsic("load_or_zero", ("constant", "array", "value", "address", "value"))

@@ -1,5 +1,6 @@
 """Matmuls. They accumulate in float32, float64 or int32, and are rounded once."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +9,15 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.dtypes import DType
 from fusewright.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
-from fusewright.ir.nodes import Cast, Failure, Matmul, MatmulSpec
+from fusewright.ir.index import Index
+from fusewright.ir.nodes import SCALE_BLOCK, Cast, Failure, Matmul, MatmulSpec
 from fusewright.ops import casts, indexing, number, reductions, views
 from fusewright.ops.array import Array, as_array, described
 from fusewright.ops.creation import iota, zeros
 from fusewright.ops.elementwise import fma, maximum, multiply, where
 from fusewright.ops.pointwise import checked
 from fusewright.ops.trace import guards, operation
+from fusewright.ops.views import with_item
 
 __all__ = ["grouped_matmul", "matmul"]
 
@@ -77,7 +80,7 @@ def for_gradients(g: Array, *others: Array) -> list[Array]:
 
 def pulled(spec: MatmulSpec, g: Array, a: Array, b: Array, ends: Array | None = None) -> list[Array]:
     """The cotangents of the primitive's operands."""
-    g, a, b = for_gradients(g, a, b)
+    (g, a, b), spec = for_gradients(g, a, b), MatmulSpec(spec.tf32, spec.grouped)
     if spec.grouped == "terms":
         by_rows = spec._replace(grouped="rows")
         return [matmul_node(b, g.mT, by_rows, ends).mT, matmul_node(a.mT, g, by_rows, ends)]
@@ -93,20 +96,64 @@ def _require_shared_length(op: str, a: Array, b: Array) -> None:
         )
 
 
-def _scaled(accumulator: Array, name: str, scale: Any, axis: int) -> Array:
-    """A scale may not vary along `axis` of the result, since it would then be a scale of the other operand."""
-    if scale is None:
-        return accumulator
-    if not number.is_number(scale):
-        scale = as_array(scale)
-        if scale.ndim > accumulator.ndim or (scale.ndim >= -axis and scale.extents[axis] != 1):
+def _in_blocks(scale: Array, axis: int, length: Index) -> Array:
+    """A view that repeats each scale for its block of an axis. The last block may be short."""
+    spread = views.expand_dims(scale, axis + 1)
+    spread = views.expanded(spread, with_item(spread.extents, axis + 1, SCALE_BLOCK))
+    whole = views.reshaped(spread, with_item(scale.extents, axis, scale.extents[axis] * SCALE_BLOCK))
+    return views.sliced(whole, axis, 0, length)
+
+
+def _expanded_scale(name: str, scale: Any, shape: Sequence[Index], k_axis: int) -> Array:
+    """A scale for each element of an operand of this shape, or for each row or column if it is constant along K."""
+    scale = casts.widen(as_array(scale))
+    given = scale.extents
+    scale = views.reshaped(scale, (*[1] * (len(shape) - scale.ndim), *given))
+    for axis in (scale.ndim - 2, scale.ndim - 1):
+        count, length, is_k = scale.extents[axis], shape[axis - scale.ndim], axis == scale.ndim + k_axis
+        if scale.ndim == len(shape) and (count == 1 or (not is_k and guards().equal(count, length))):
+            continue
+        if not 2 <= len(given) <= len(shape) or not guards().equal(count, ix.ceil_div(length, SCALE_BLOCK)):
+            line, lines, form = ("row", "M", "M, 1") if k_axis == -1 else ("column", "N", "1, N")
             raise ShapeError(
-                f"{name} has shape {described(scale.extents)}; it must be one number, or one for each "
-                f"{'row, as [..., M, 1]' if axis == -1 else 'column, as [..., 1, N]'}. For scales that vary along "
-                "the shared axis, multiply the operand itself."
+                f"{name} has shape {described(given)}, for an operand of shape {described(shape)}. It must be one "
+                f"number, or one for each {line}, as [..., {form}]. Along {lines}, K or both, it may instead have one "
+                f"for each {SCALE_BLOCK} elements. For other scales, multiply the operand itself."
             )
-        scale = views.expanded(casts.widen(scale), accumulator.extents, name)
-    return multiply(accumulator, scale)
+        scale = _in_blocks(scale, axis, length)
+    return views.expanded(scale, with_item(shape, len(shape) + k_axis, scale.extents[k_axis]), name)
+
+
+def scaled_matmul(a: Array, b: Array, scale_a: Any, scale_b: Any, spec: MatmulSpec) -> Array:
+    """The accumulator of two matrices, or of batches of them. Scales that vary along K go before it, others after."""
+    batch = views.broadcast_together([zeros(x.extents[:-2]) for x in (a, b)], "matmul's batch")[0].extents
+    shape, has_one_b = (*batch, a.extents[-2], b.extents[-1]), ix.product(b.extents[:-2]) == 1
+    before, after = dict[bool, Array](), []
+    for is_b, name, x, scale in ((False, "scale_a", a, scale_a), (True, "scale_b", b, scale_b)):
+        if number.is_number(scale):
+            after.append(scale)
+        elif scale is not None:
+            each = _expanded_scale(name, scale, (*batch, *x.extents[-2:]), -2 if is_b else -1)
+            if each.extents[-2 if is_b else -1] == 1:
+                after.append(views.expanded(each, shape))
+            else:
+                before[is_b] = each
+    joins_rows = has_one_b and (True not in before or not batch)  # then the batch is only more rows
+
+    def arranged(x: Array, is_b: bool) -> Array:
+        if not joins_rows:
+            return views.expanded(x, (*batch, *x.extents[-2:]))
+        return views.reshaped(x, x.extents[-2:] if is_b else (ix.product(shape[:-1]), x.extents[-1]))
+
+    a, b = arranged(a, False), arranged(b, True)
+    if before:
+        spec = spec._replace(block_scaled=a.dtype.kind == "f" and a.dtype.bits == 8)
+        wide = dt.float64 if dt.float64 in (x.dtype for x in (a, *before.values())) else dt.float32
+        a, b = (
+            casts.convert(x, wide) * arranged(before[is_b], is_b) if is_b in before else casts.convert(x, wide)
+            for is_b, x in ((False, a), (True, b))
+        )
+    return functools.reduce(multiply, after, views.reshaped(matmul_node(a, b, spec), shape))
 
 
 @operation
@@ -115,7 +162,8 @@ def matmul(
 ) -> Array:
     """x1 @ x2. Leading axes are a batch, and broadcast. int8 gives int32, and float8 gives float32.
 
-    The sums are multiplied by the scales, of x1's rows and of x2's columns, and then rounded to `dtype`.
+    The sums are multiplied by the scales, of x1's rows and of x2's columns, and then rounded to `dtype`. A scale may
+    instead belong to a block of 128 elements along K, or to one of 128 x 128.
     With `tf32`, a GPU may round float32 operands to 10 bits of mantissa.
     """
     a, b = promoted("matmul", x1, x2)
@@ -123,15 +171,7 @@ def matmul(
     spec = MatmulSpec(uses_tf32("matmul", tf32, a.dtype))
     dropped = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
     a, b = views.expand_dims(a, 0) if a.ndim == 1 else a, views.expand_dims(b, 1) if b.ndim == 1 else b
-    batch = views.broadcast_together([zeros(x.extents[:-2]) for x in (a, b)], "matmul's batch")[0].extents
-    shape = (*batch, a.extents[-2], b.extents[-1])
-    if ix.product(b.extents[:-2]) == 1:  # then the batch is only more rows
-        a, b = views.reshaped(a, (ix.product(shape[:-1]), a.extents[-1])), views.reshaped(b, b.extents[-2:])
-    else:
-        a, b = (views.expanded(x, (*batch, *x.extents[-2:])) for x in (a, b))
-    accumulator = views.reshaped(matmul_node(a, b, spec), shape)
-    accumulator = _scaled(_scaled(accumulator, "scale_a", scale_a, -1), "scale_b", scale_b, -2)
-    return rounded(views.squeeze(accumulator, dropped), a.dtype, dtype)
+    return rounded(views.squeeze(scaled_matmul(a, b, scale_a, scale_b, spec), dropped), a.dtype, dtype)
 
 
 def checked_ends(ends: Array, rows: int, rule: str) -> Array:

@@ -61,8 +61,9 @@ def transposed(matmul: Matmul) -> Matmul:
         axes = (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
         return Permute((x,), tuple(x.shape[axis] for axis in axes), x.dtype, axes)
 
-    a, b, *ends = matmul.args
-    return Matmul((flipped(b), flipped(a), *ends), flipped(matmul).shape, matmul.dtype, matmul.spec)
+    a, b, *others = matmul.args
+    others = list(map(flipped, reversed(matmul.scales))) or others
+    return Matmul((flipped(b), flipped(a), *others), flipped(matmul).shape, matmul.dtype, matmul.spec)
 
 
 def _are_a_pair(first: Claim, second: Claim, below: dict[Node, int]) -> bool:

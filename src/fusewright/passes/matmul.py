@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from fusewright.fusion.ordering import inverted
 from fusewright.ir import dtypes as dt
-from fusewright.ir.graph import Graph, toposort
-from fusewright.ir.nodes import Conv, Gemv, Matmul, Node
+from fusewright.ir.graph import Graph, is_map, toposort, viewed
+from fusewright.ir.nodes import Cast, Conv, Gemv, Matmul, Node
 from fusewright.ops import casts, linalg, reductions, views
 from fusewright.ops.array import Array
+from fusewright.ops.creation import ones
 from fusewright.passes.epilogues import Claim, assume_halves, claims, likely_stored, transposed, with_epilogues
 from fusewright.passes.implicit_gemm import expand_convolutions
 from fusewright.passes.operands import Operands
@@ -16,12 +17,32 @@ from fusewright.schedule.auto.dims import step
 from fusewright.templates.matmul import cost
 from fusewright.templates.matmul.problem import can_pair
 
+_FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
+
 
 def _with_fp8_widened(node: Node, _: Rewriter) -> Array | None:
     """Where the tensor cores have no float8, float16 holds each exactly."""
-    if node.args[0].dtype not in (dt.float8_e4m3fn, dt.float8_e5m2):
+    if node.args[0].dtype not in _FLOAT8:
         return None
     return Array(node.with_args([*(casts.cast(arg, dt.float16) for arg in node.args[:2]), *node.args[2:]]))
+
+
+def _unscaled(operand: Node) -> tuple[Node, Node] | None:
+    """The float8 array that a block-scaled operand is made of, and the scale of each of its elements."""
+    wide, scale = operand.args if is_map(operand, "multiply") else (operand, None)
+    if not isinstance(wide, Cast) or wide.args[0].dtype not in _FLOAT8 or operand.dtype is not dt.float32:
+        return None
+    return wide.args[0], scale or ones(operand.shape, dtype=dt.float32).node
+
+
+def _with_scales_apart(node: Matmul, rewriter: Rewriter) -> Array | None:
+    """Tensor cores take the float8 arrays as they are. Anywhere else, the operands are scaled first."""
+    if not node.spec.block_scaled or isinstance(node, Gemv):
+        return None
+    a, b = map(_unscaled, node.args)
+    if not (a and b and rewriter.target.has_fp8_mma):
+        return Array(Matmul(node.args, node.shape, node.dtype, node.spec._replace(block_scaled=False)))
+    return Array(node.with_args([a[0], b[0], a[1], b[1]]))
 
 
 def _as_reduction(node: Matmul, rewriter: Rewriter) -> Array | None:
@@ -63,7 +84,7 @@ def _with_prepared_operands(node: Matmul, rewriter: Rewriter) -> Array | None:
         return None
     operands, target = Operands(node, rewriter), rewriter.target
     args = [*operands.prepared(), *node.args[2:]]
-    rewriter.stored += args[2:]
+    rewriter.stored += [node.ends] if node.ends else [x for x in map(viewed, node.scales) if x.args]
     # Split-K: the kernel stores one partial result for each range of K, and a reduction adds them.
     may_split = target.is_gpu and not rewriter.choices.batch_invariant and not node.spec.grouped
     splits = cost.split_k_for(operands.shape, target) if may_split else 1
@@ -81,6 +102,8 @@ def prepare_matmuls(graph: Graph, context: Context) -> Graph:
     graph = expand_convolutions(graph, context)
     # Matrix-vector products go before the epilogues, which they would cut short.
     graph = Rewriter(graph, context).apply(Matmul, _as_reduction)
+    if any(isinstance(node, Matmul) and node.spec.block_scaled for node in toposort(graph.results)):
+        graph = Rewriter(graph, context).apply(Matmul, _with_scales_apart)
     graph = assume_halves(graph, context)
     # Transposing a matmul changes how its operands load, and their copies may join the epilogues of earlier matmuls.
     graph = _oriented(graph, context)

@@ -234,7 +234,8 @@ def _matmul(node: Matmul | Conv, args: Sequence[Bounds], value: Values) -> Bound
     sizes = [np.abs(x.value) for x in (a, b)]
     most, info = total(*(np.fmax(np.abs(x.low), np.abs(x.high)) for x in (a, b))), np.finfo(node.dtype.numpy)
     count = matmul.terms(node, *sizes)
-    relative = _matmul_error(node.dtype, count) + 2 * _TEN_BIT_EPS * (node.spec.tf32 or node.args[0].dtype.bits == 8)
+    is_coarse = node.spec.tf32 or node.args[0].dtype.bits == 8 or (isinstance(node, Matmul) and node.spec.block_scaled)
+    relative = _matmul_error(node.dtype, count) + 2 * _TEN_BIT_EPS * is_coarse
     slack = most * relative + count * float(info.smallest_subnormal)
     if not (args[0].exact and args[1].exact):
         radii = [np.nan_to_num(np.fmax(x.high - x.value, x.value - x.low)) for x in (a, b)]

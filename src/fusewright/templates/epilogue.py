@@ -12,8 +12,9 @@ from fusewright.ir.graph import rewritten, with_replacements
 from fusewright.ir.index import Index
 from fusewright.ir.nodes import Cast, Check, Map, Node
 from fusewright.ir.scalars import Holds, Read
+from fusewright.kernel import intrinsics
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, reads_in
+from fusewright.kernel.ir import Element, read_at, reads_in
 from fusewright.kernel.layout import Fragment
 from fusewright.kernel.logic import TRUE, all_of, where
 from fusewright.kernel.passes.vectorize import access_width, rounded_operand
@@ -25,6 +26,7 @@ class Load(NamedTuple):
 
     read: Element
     lanes: int
+    prefetches: bool = False  # whether it also brings the memory around it into L2
 
     @property
     def words(self) -> int:
@@ -39,8 +41,17 @@ class Load(NamedTuple):
         return registers[number * self.lanes + ix.variable("lane", self.lanes)]
 
     def issue(self, kb: Builder, registers: Buffer, number: Index = 0) -> Element:
-        for _ in kb.vector(self.lanes):
-            kb.store(self.held(registers, number), self.read)
+        if self.prefetches:
+            width, size = access_width(self.read, "lane", self.lanes), self.read.dtype.itemsize
+            for piece in kb.unroll("piece", self.lanes // width):
+                word, read = (
+                    (number * self.lanes + piece * width) * size // 4,
+                    read_at(self.read, {"lane": piece * width}),
+                )
+                kb.call(intrinsics.LOAD_AND_PREFETCH, width * size, registers, word, read)
+        else:
+            for _ in kb.vector(self.lanes):
+                kb.store(self.held(registers, number), self.read)
         return self.held(registers, number)
 
 

@@ -62,6 +62,8 @@ template <int BYTES, class Pointer, class Words> INLINE void fw_load(Pointer fro
 
 template <int BYTES, class Words, class Pointer> INLINE void fw_load_streaming(Words& words, int i, Pointer from) { fw_load<BYTES>(from, words, i); }
 
+template <int BYTES, class Words, class Pointer> INLINE void fw_load_and_prefetch(Words& words, int i, Pointer from) { fw_load<BYTES>(from, words, i); }
+
 template <int BYTES, class Words, class Pointer> INLINE void fw_load_or_zero(Words& words, int i, Pointer from, bool wanted) {
   for (int word = 0; 4 * word < BYTES; ++word) words[i + word] = 0;
   if constexpr (BYTES == 2) words[i] = wanted ? (u16)from[0] : 0;

@@ -51,15 +51,16 @@ INLINE u32 fw_and_xor(u32 a, u32 b, u32 c) {
   return a;
 }
 
-template <int BYTES, class Words, class Pointer> INLINE void fw_load_streaming(Words& words, int i, Pointer from) {
-#define LOAD(type, registers, address, ...) \
-  asm volatile("ld.global.L1::no_allocate.L2::128B" type " " registers ", [" address "];" \
-               : __VA_ARGS__ : "l"(__cvta_generic_to_global(from)))
-  u32* to = &words[i];
-  if constexpr (BYTES == 16) LOAD(".v4.b32", "{%0, %1, %2, %3}", "%4", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]));
-  else if constexpr (BYTES == 8) LOAD(".v2.b32", "{%0, %1}", "%2", "=r"(to[0]), "=r"(to[1]));
-  else LOAD(".b32", "%0", "%1", "=r"(to[0]));
-}
+#define fw_load_with_hint(hint) \
+  u32* to = &words[i]; \
+  const u64 address = __cvta_generic_to_global(from); \
+  if constexpr (BYTES == 4) asm volatile("ld.global" hint ".b32 %0, [%1];" : "=r"(to[0]) : "l"(address)); \
+  else if constexpr (BYTES == 8) asm volatile("ld.global" hint ".v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(address)); \
+  else asm volatile("ld.global" hint ".v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(address))
+
+template <int BYTES, class Words, class Pointer> INLINE void fw_load_streaming(Words& words, int i, Pointer from) { fw_load_with_hint(".L1::no_allocate.L2::128B"); }
+
+template <int BYTES, class Words, class Pointer> INLINE void fw_load_and_prefetch(Words& words, int i, Pointer from) { fw_load_with_hint(".L2::256B"); }
 
 template <int BYTES, class Words, class Pointer> INLINE void fw_load_or_zero(Words& words, int i, Pointer from, bool wanted) {
   u32 x[4] = {};

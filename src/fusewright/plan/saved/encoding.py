@@ -47,7 +47,7 @@ RECORDS: dict[str, tuple[Any, str]] = {
     "buffer": (Buffer, "name dtype shape strides alignment space spare"),
     "reduction": (nodes.Reduction, "combine identity axes"),
     "failure": (nodes.Failure, "error message"),
-    "matmul_spec": (nodes.MatmulSpec, "tf32 grouped split_k"),
+    "matmul_spec": (nodes.MatmulSpec, "tf32 grouped split_k block_scaled fast_accumulation"),
     "conv_spec": (nodes.Convolution, "computes strides padding dilations groups tf32"),
     "attention_spec": (
         attention.AttentionSpec,

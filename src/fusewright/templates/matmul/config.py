@@ -35,6 +35,8 @@ _LEAST_MULTICAST_LINES = 96
 _MOST_DEQUANTIZED_LINES = 128
 #: The registers that the MMAs and an epilogue need beside the accumulator and the prefetched inputs.
 _WORKING_REGISTERS = {"async": 44, "sync": 88, "simt": 88}
+#: The registers of a step's sums are free during most of an epilogue, so it needs this many fewer.
+_SAVED_BY_PROMOTION = 14
 #: A consumer's and a producer's registers, by the number of consumers, and for two whose producer's threads load.
 _REGISTERS_WITH_TMA, _REGISTERS_WITH_COPIES = {2: (232, 40), 3: (160, 32)}, (208, 88)
 #: With more steps than this, three consumers lose if their MMAs wait for the epilogue's loads.
@@ -99,7 +101,8 @@ class TileConfig(NamedTuple):
 
 
 _FOR_ASYNC_MMA = (
-    *((1, width, 2) for width in (256, 224, 192, 160, 128, 96, 64, 32)), (2, 128, 2), (2, 64, 2),
+    *((1, width, 2) for width in (256, 224, 192, 160, 128, 96, 64, 32)),
+    *((2, width, 2) for width in (160, 128, 96, 64)),
     *((1, width, 3) for width in (192, 160, 128, 96, 64)),
     *((1, width, 2, "ping-pong") for width in (256, 192, 128, 64)), (2, 128, 2, "ping-pong"),
     (1, 128, 2, "beside"), (1, 64, 2, "beside"), *((1, width) for width in (192, 128, 96, 64, 32)),
@@ -137,15 +140,12 @@ class Shape(NamedTuple):
     loaded_bytes: int = 0
     exchanged_bytes: int = 0  # the shared memory in which a warp hands on each column of its reductions
     reduction_registers: int = 0
+    is_promoted: bool = False  # whether each step's sums have registers of their own, as float8's usually do
+    columns_per_scale: int = 0  # of a block-scaled B
 
     @property
     def steps(self) -> int:
         return math.ceil(self.depth * self.dtype.itemsize / LINE_BYTES)
-
-    @property
-    def is_float8(self) -> bool:
-        """Then each step's sums have registers of their own."""
-        return self.dtype.kind == "f" and self.dtype.bits == 8
 
 
 def sized(x: Index, guards: Guards) -> int:
@@ -166,7 +166,9 @@ def shape_of(spec: MatmulSpec, dtype: DType, lengths: Sequence[Index], guards: G
     elif spec.grouped:
         depth = math.ceil(depth / batch)
     mma, widens = mma_kind(dtype, spec.tf32, target), is_widened(dtype, spec.tf32, target)
-    return Shape(batch, rows, columns, depth, dtype, mma, widens, split_k=spec.split_k, grouped=spec.grouped)
+    promotes = dtype.kind == "f" and dtype.bits == 8 and (spec.block_scaled or not spec.fast_accumulation)
+    shape = Shape(batch, rows, columns, depth, dtype, mma, widens, is_promoted=promotes)
+    return shape._replace(split_k=spec.split_k, grouped=spec.grouped)
 
 
 def loaded_columns(shape: Shape, tile: TileConfig) -> int:
@@ -207,6 +209,8 @@ def candidates(shape: Shape, target: Target) -> Iterator[TileConfig]:
             has_room = spare_registers(shape, tile, target, is_deferred(shape, tile, target)) >= in_chunk
             waits = shape.loaded_bytes and shape.steps > _FEW_STEPS and not is_deferred(shape, tile, target)
             fits = fits and has_room and not waits
+        if shape.is_promoted and tile.is_ping_pong:  # a promotion overlaps only another consumer's MMAs
+            continue
         if fits and tile.width % (LEAST_COLUMNS * shape.matmuls) == 0 and _can_load(shape, tile):
             yield tile
             if can_share and shape.rows > tile.rows and tile.columns >= _LEAST_MULTICAST_LINES:
@@ -223,10 +227,24 @@ def register_budgets(shape: Shape, tile: TileConfig, target: Target) -> tuple[in
     return _REGISTERS_WITH_TMA[tile.consumers] if shape.loaders == ("tma", "tma") else _REGISTERS_WITH_COPIES
 
 
+def promoted_blocks(shape: Shape, tile: TileConfig) -> int:
+    """The blocks of 64 rows whose sums of one step are held at once. Sync MMAs take all, to load B's fragments once."""
+    return 1 if shape.mma == "async" else tile.blocks
+
+
+def column_scales(shape: Shape, tile: TileConfig, target: Target) -> int:
+    """How many of B's scales each lane holds in a step, or 0 if one serves all of its consumer's columns."""
+    return 0 if shape.columns_per_scale % tile.width == 0 else math.ceil(tile.width / target.warp_size)
+
+
 def spare_registers(shape: Shape, tile: TileConfig, target: Target, deferred: bool) -> int:
     """The registers that a consumer has left to prefetch the epilogue's inputs."""
     count, size = tile.blocks * tile.width * WARP_ROWS // target.warp_size, accumulator_dtype(shape.dtype).itemsize
-    accumulators = count * size // 4 * (2 if shape.is_float8 or shape.is_widened else 1)
+    accumulators = count * size // 4 * (2 if shape.is_widened else 1)
+    if shape.is_promoted:  # it also holds the scales of two steps
+        scales = 2 * tile.blocks + max(1, column_scales(shape, tile, target)) if shape.columns_per_scale else 0
+        accumulators += count // tile.blocks * promoted_blocks(shape, tile) + 2 * scales
+        accumulators -= _SAVED_BY_PROMOTION if shape.mma == "async" else 0
     held = max(0, count // 2 - tile.staging_bytes // (4 * target.warp_size)) * deferred
     budget, _ = register_budgets(shape, tile, target) or (168 if tile.consumers > 1 else 240, 0)
     return budget - accumulators - held - shape.reduction_registers // 2 - _WORKING_REGISTERS[shape.mma]

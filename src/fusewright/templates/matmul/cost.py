@@ -79,7 +79,10 @@ def _step_cycles(shape: Shape, tile: TileConfig, share: float, target: Target) -
     multiplying = area / _ASYNC_RATE * (0.283 + 0.5 * share) * _BY_CONSUMERS[tile.consumers]
     multiplying += 0.625 * (tile.rows + config.loaded_columns(shape, tile))
     from_shared = 1.17 * tile.blocks * tile.sharers * (WARPGROUP_ROWS + tile.width)
-    return _either(multiplying, from_shared, loading, 256 / (config.stage_count(shape, tile, target) - 1))
+    latency = 256 / (config.stage_count(shape, tile, target) - 1)
+    if shape.is_promoted:  # a consumer waits for each block's MMAs, and for the next step's scales
+        latency = max(tile.blocks * (3 * tile.width + 170), 900 if shape.columns_per_scale else 0)
+    return _either(multiplying, from_shared, loading, latency)
 
 
 def _tile_cycles(shape: Shape, tile: TileConfig, main: float) -> tuple[float, float]:

@@ -23,7 +23,7 @@ from fusewright.ir.target import LINE_BYTES
 from fusewright.kernel import intrinsics
 from fusewright.kernel.allreduce import warp_reduce
 from fusewright.kernel.builder import Builder
-from fusewright.kernel.ir import Element, read_at, reads_in, varying
+from fusewright.kernel.ir import Element, reads_in, varying
 from fusewright.kernel.layout import SWIZZLE_128, Layout, SharedTile
 from fusewright.kernel.logic import all_of, at_most, equal, less
 from fusewright.kernel.mma import WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_WARPS
@@ -212,17 +212,27 @@ class Chunks:
         self.across, self.lanes_in_row = columns // self.columns, self.columns // self.width
         self.passes = WARP_ROWS * self.lanes_in_row // kb.target.warp_size
         self.staged_at_once = min(ix.content(staging.shape[1]), self.blocks * self.across)
+        self.loads = self._loads()
         self.once, self.each_pass = self._early_loads(spare_registers)
         self.number, self.count = kb.variable("chunk", 0), kb.variable("chunks", 0)
         self.tile = Tile(*(kb.variable(f"pending_{name}", 0) for name in Tile._fields))
         self.is_pending = less(self.number, self.count)
 
+    def _loads(self) -> list[Load]:
+        """A chunk reads little of each row, so its load of a full-size input also prefetches the next chunks' part."""
+        written = {output.dest.source for output in self.outputs}
+
+        def is_full_size(read: Element) -> bool:
+            return bool(varying([read], "row")) and not read.when and read.source not in written
+
+        loads = loads_in(values_of(self.outputs), self.width)
+        return [load._replace(prefetches=load.lanes > 1 and is_full_size(load.read)) for load in loads]
+
     def _early_loads(self, spare_registers: int) -> tuple[dict[Load, Buffer], dict[Load, Buffer]]:
         """As many as there are registers for: those that all of a chunk's passes share, and the others."""
-        loads = loads_in(values_of(self.outputs), self.width)
-        counts = {load: self.passes if varying([load.read], "row") else 1 for load in loads}
+        counts = {load: self.passes if varying([load.read], "row") else 1 for load in self.loads}
         once, each_pass = dict[Load, Buffer](), dict[Load, Buffer]()
-        for load in sorted(loads, key=lambda load: load.words * counts[load]):
+        for load in sorted(self.loads, key=lambda load: load.words * counts[load]):
             if (spare_registers := spare_registers - load.words * counts[load]) >= 0:
                 chosen = each_pass if varying([load.read], "row") else once
                 chosen[load] = load.registers(self.kb, counts[load])
@@ -289,23 +299,6 @@ class Chunks:
             for number in kb.unroll("pass", self.passes) if self.each_pass else ():
                 self._define_row(top, number)
                 issue_all(kb, self.each_pass, number)
-
-    def prefetch_lines(self, tile: Tile, top: Index, left: Index) -> None:
-        """Brings the warp's part of each full-size input into L2, since registers hold too little to hide DRAM."""
-        kb, lanes = self.kb, self.kb.target.warp_size
-        loads = [x for x in loads_in(values_of(self.outputs), self.width) if x.lanes > 1 and varying([x.read], "row")]
-        last_vector = (self.scheduler.columns - 1) // self.width
-        for load in loads:
-            apart = LINE_BYTES // load.read.dtype.itemsize
-            across = -(-self.across * self.columns // apart)
-            for block, number in kb.unroll_nest(block=self.blocks, line=-(-across * WARP_ROWS // lanes)):
-                self.scheduler.define_batch(tile)
-                piece = kb.let("piece", kb.minimum(number * (lanes // WARP_ROWS) + kb.lane // WARP_ROWS, across - 1))
-                kb.define("vector", kb.minimum(left // self.width + piece * (apart // self.width), last_vector))
-                kb.define(
-                    "row", kb.minimum(top + block * WARPGROUP_ROWS + kb.lane % WARP_ROWS, self.scheduler.rows - 1)
-                )
-                kb.call(intrinsics.PREFETCH_ANYWHERE, read_at(load.read, {"lane": 0}))
 
     def begin(self, tile: Tile, top: Index, left: Index) -> None:
         """Takes over a finished tile, of which the warp has the rows from `top` and the columns from `left`."""
@@ -383,6 +376,7 @@ class Chunks:
                 known = known | {Accumulator((), (), results.dtype, which): vector[lane]}
         along_row = {x: self._running(x) for x in self.outputs if x.partial and x not in down_rows}
         running = {output.dest: total for output, total in (down_rows | along_row).items()}
+        known = known | {load.read: load.issue(kb, load.registers(kb)) for load in self.loads if load.read not in known}
         store_vector(kb, self.outputs, width, known, live, running)
         for output, total in along_row.items():
             self._store_along_row(output, total, live)

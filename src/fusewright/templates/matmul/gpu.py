@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusewright.backends.generate import code_generator
@@ -28,13 +29,12 @@ from fusewright.templates.matmul.epilogue import Chunks, Epilogue, Rounding, epi
 from fusewright.templates.matmul.loaders import Loader, loaders_for, step_conditions, with_loaders
 from fusewright.templates.matmul.problem import Problem
 from fusewright.templates.matmul.producer import Operand, Producer, arrivals
+from fusewright.templates.matmul.promotion import Promotion, columns_per_scale
 from fusewright.templates.matmul.scheduler import Tile, TileScheduler
 from fusewright.templates.matmul.tile_queue import StridedTiles, TileQueue
 
 #: The rows of the tiles that run at the same time, so that their columns are about as many.
 _BAND_ROWS = 2048
-#: A matmul of up to this many steps is bound by memory, so it prefetches the epilogue's inputs into L2.
-_MOST_STEPS_TO_PREFETCH = 4
 #: If threads fill a stage in these ways, the consumers fence before an async MMA reads it. A fence in the producer
 #: would wait for its loads in flight.
 _FENCED_BY_CONSUMERS = {"async copy", "dequantized"}
@@ -89,6 +89,7 @@ def configurations(problem: Problem, target: Target) -> list[GpuMatmul]:
         loaded_bytes=epilogue.loaded_bytes,
         exchanged_bytes=exchanged_bytes(epilogue.outputs),
         reduction_registers=held_registers(epilogue.outputs, epilogue.width),
+        columns_per_scale=columns_per_scale(problem),
     )
     return [GpuMatmul(problem, target, shape, tile, loaders, epilogue) for tile in cost.ranked(shape, target)]
 
@@ -194,7 +195,7 @@ class _Consumer:
         kb, matmul, tile = kernel.kb, kernel.matmul, kernel.matmul.tile
         self.kernel, self.kb, self.consumer, self.matmuls = kernel, kb, consumer, len(matmul.problem.b)
         self.is_deferred = config.is_deferred(matmul.shape, tile, matmul.target)
-        self.ping_pong, self.is_promoted = tile.is_ping_pong, matmul.shape.is_float8
+        self.ping_pong, self.is_promoted = tile.is_ping_pong, matmul.shape.is_promoted
         self.lags = kernel.is_async and not self.is_promoted  # whether a step's MMAs still run during the next step
         self.warp = kb.let("warp_in_group", kb.warp % WARPGROUP_WARPS, bound=WARPGROUP_WARPS)
         self.first_row = consumer * tile.blocks * WARPGROUP_ROWS if tile.arrangement == "below" else 0
@@ -204,6 +205,8 @@ class _Consumer:
         self.accumulator = kb.registers("accumulator", matmul.problem.accumulator_dtype, *shape)
         kb.fill(self.accumulator, 0)
         self.sums = kb.registers("wide_sums", dt.float64, *shape) if matmul.shape.is_widened else self.accumulator
+        column_scales = config.column_scales(matmul.shape, tile, matmul.target)
+        self.promotion = Promotion(kernel.scheduler, layout, self.accumulator, column_scales)
         self.results = [self.accumulator] * self.matmuls
         if matmul.epilogue.roundings:
             rounded = kb.fragment("rounded", matmul.epilogue.staged[0], *shape)
@@ -245,17 +248,17 @@ class _Consumer:
         kb, kernel, chunks = self.kb, self.kernel, self.chunks
         top, left = kb.let("top", tile.row + self.first_row + self.warp * WARP_ROWS), tile.column + self.first_column
         steps, skipped = self._own_steps(tile, steps)
-        if kernel.matmul.shape.steps <= _MOST_STEPS_TO_PREFETCH:
-            chunks.prefetch_lines(tile, top, left)
         if not self.is_deferred:
             chunks.prefetch(tile, top, left)
         may_be_empty = all_of(bool(kernel.matmul.problem.group_end or kernel.step_conditions), equal(steps, 0))
         with kb.when(any_of(not (self.is_deferred and self.lags), may_be_empty)):
             kb.fill(self.sums, 0)
+        load_scales = functools.partial(self.promotion.load, tile, top, left)
+        load_scales(0)
         if self.ping_pong:
             parity = (self.count // 2 + self.consumer + 1) % 2
             kb.call(intrinsics.MBARRIER_WAIT, kernel.turns[self.consumer], parity)
-        last_stage = self._main_loop(steps, skipped)
+        last_stage = self._main_loop(steps, skipped, load_scales)
         with kb.when(all_of(self.ping_pong, equal(kb.lane, 0))):
             kb.call(intrinsics.MBARRIER_ARRIVE, kernel.turns[1 - self.consumer])
         self.rounding.prefetch(tile, top, left)  # these three overlap the last MMAs
@@ -275,13 +278,14 @@ class _Consumer:
         with kb.loop(all_of(not self.is_deferred, chunks.is_pending)):
             chunks.finish_one()
 
-    def _main_loop(self, steps: Index, skipped: Index) -> Index:
+    def _main_loop(self, steps: Index, skipped: Index, load_scales: Callable[[Index], None]) -> Index:
         """Multiplies a tile's stages along K, and gives the last one. If the MMAs lag, that one is not yet released."""
         kb, kernel, cursor = self.kb, self.kernel, self.cursor
         step, previous = kb.variable("step", 0), kb.variable("previous_stage", 0)
         has_chunk = all_of(self.is_deferred, self.chunks.is_pending)
         with kb.loop(any_of(less(step, steps + skipped), has_chunk)):
             with kb.when(any_of(not self.is_deferred and skipped == 0, less(step, steps))):
+                load_scales(step + 1)
                 kernel.pipeline.wait(cursor)
                 if kernel.is_async and kernel.kinds & _FENCED_BY_CONSUMERS:
                     kb.call(intrinsics.PROXY_FENCE)
@@ -289,10 +293,10 @@ class _Consumer:
                     self._multiply_and_promote()
                 else:
                     self._multiply(self.sums, less(0, step) if self.lags else TRUE)
-                if self.lags:
-                    kb.call(intrinsics.MMA_WAIT, 1)
-                with kb.when(any_of(not self.lags, less(0, step))):
-                    self._release(previous if self.lags else cursor.stage)
+                    if self.lags:
+                        kb.call(intrinsics.MMA_WAIT, 1)
+                    with kb.when(any_of(not self.lags, less(0, step))):
+                        self._release(previous if self.lags else cursor.stage)
                 kb.assign(previous, cursor.stage)
                 cursor.advance()
             with kb.when(all_of(skipped != 0, less(step, skipped))):
@@ -304,9 +308,10 @@ class _Consumer:
             kb.assign(step, step + 1)
         return previous
 
-    def _multiply(self, accumulator: Buffer, accumulates: Node) -> None:
+    def _multiply(self, accumulator: Buffer, accumulates: Node, first_block: int = 0) -> None:
         kb, kernel, (a, b, *_) = self.kb, self.kernel, self.kernel.matmul.loaders
-        top, width = self.first_row + mma.first_row(kernel.atom, self.warp), kernel.matmul.tile.width // self.matmuls
+        top = self.first_row + first_block * WARPGROUP_ROWS + mma.first_row(kernel.atom, self.warp)
+        width = kernel.matmul.tile.width // self.matmuls
         operands = (
             SharedOperand(kernel.a, self.cursor.stage, a.transposed, lambda row: top + row),
             SharedOperand(kernel.b, self.cursor.stage, b.transposed, lambda n: self._in_b(*ix.divide(n, width))),
@@ -319,13 +324,17 @@ class _Consumer:
         return which * self.kernel.columns + self.first_column + column
 
     def _multiply_and_promote(self) -> None:
-        """Tensor cores keep only about 14 bits of a sum of fp8 products, so each step's sum is added in float32."""
-        kb, total = self.kb, self.accumulator
-        self._multiply(sums := kb.registers("step_sums", total.dtype, *map(ix.content, total.shape)), FALSE)
-        if self.kernel.is_async:
-            self._wait_for(sums)
-        for i in kb.unroll("i", ix.content(total.size)):
-            kb.update(total[i], "add", sums[i])
+        """Runs a step for a few blocks of 64 rows at a time, so that they share the registers for its sums."""
+        (blocks, size), matmul = map(ix.content, self.accumulator.shape), self.kernel.matmul
+        at_once = config.promoted_blocks(matmul.shape, matmul.tile)
+        sums = self.kb.registers("step_sums", self.accumulator.dtype, at_once, size)
+        for first in range(0, blocks, at_once):
+            self._multiply(sums, FALSE, first)
+            if self.kernel.is_async:
+                self._wait_for(sums)
+            if first + at_once == blocks:
+                self._release(self.cursor.stage)
+            self.promotion.add(first, sums)
 
     def _wait_for(self, accumulator: Buffer) -> None:
         self.kb.call(intrinsics.MMA_WAIT, 0)

@@ -41,6 +41,7 @@ class Problem:
     a: Node
     b: tuple[Node, ...]
     group_end: Node | None  # that of the group `batch0`
+    scales: tuple[Node, ...]  # A's and B's, if it is block-scaled
     outputs: tuple[Output, ...]
     guards: Guards
     wide_index: bool
@@ -70,13 +71,13 @@ def origin(matmul: Matmul, is_halved: bool = False) -> Placement:
 
 
 def can_halve(matmul: Matmul) -> bool:
-    is_plain = matmul.spec.grouped != "terms" and matmul.spec.split_k == 1
+    is_plain = matmul.spec.grouped != "terms" and matmul.spec.split_k == 1 and not matmul.scales
     return is_plain and matmul.dtype.bits == 32 and ix.content(matmul.shape[-1]) % 2 == 0
 
 
 def _batch_of(matmul: Matmul) -> tuple[Index, ...]:
     """A grouped matmul's batch is its groups."""
-    return matmul.args[2].shape if matmul.spec.grouped else matmul.args[0].shape[:-2]
+    return matmul.ends.shape if matmul.ends else matmul.args[0].shape[:-2]
 
 
 def lengths_of(matmul: Matmul) -> tuple[Index, Index, Index, Index]:
@@ -88,7 +89,7 @@ def lengths_of(matmul: Matmul) -> tuple[Index, Index, Index, Index]:
 def can_pair(first: Matmul, second: Matmul) -> bool:
     """Whether two matmuls differ only in their B operands."""
     alike = [(x.shape, x.spec, x.args[0], x.args[1].dtype, x.args[2:]) for x in (first, second)]
-    return alike[0] == alike[1] and first.dtype.bits == 32
+    return alike[0] == alike[1] and first.dtype.bits == 32 and not first.scales
 
 
 def operand_element(scalars: Scalars, operand: Node, is_b: bool) -> Node:
@@ -128,11 +129,12 @@ def problem_of(fusion: Fusion, guards: Guards) -> Problem:
         b = [_half_element(scalars, first.args[1], half) for half in (0, 1)]
     else:
         b = [operand_element(scalars, matmul.args[1], True) for matmul in matmuls]
-    ends = [scalars.of(node, _batch(node.shape)) for node in first.args[2:]]
-    require_safe_overwrites((read.source for read in reads_in([a, *b, *ends])), outputs, "matmul")
+    ends = [scalars.of(first.ends, _batch(first.ends.shape))] if first.ends else []
+    scales = tuple(operand_element(scalars, node, bool(is_b)) for is_b, node in enumerate(first.scales))
+    require_safe_overwrites((read.source for read in reads_in([a, *b, *ends, *scales])), outputs, "matmul")
     _, rows, columns, depth = lengths = tuple(map(guards.resolve, lengths_of(first)))
     if not all(guards.allows(length, LONGEST) for length in lengths):
         raise ScheduleError(f"a matmul's lengths must be at most {LONGEST}. Multiply it in pieces.")
     wide = not all(guards.allows(size, LONGEST) for size in fusion.index_bounds(guards))
     end, columns = ends[0] if ends else None, columns // 2 if is_halved else columns
-    return Problem(first.spec, _batch_of(first), rows, columns, depth, a, tuple(b), end, outputs, guards, wide)
+    return Problem(first.spec, _batch_of(first), rows, columns, depth, a, tuple(b), end, scales, outputs, guards, wide)

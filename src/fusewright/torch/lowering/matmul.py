@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch.nn.functional import ScalingType
+
 from fusewright.ir import dtypes as dt
+from fusewright.ir import index as ix
+from fusewright.ir.nodes import SCALE_BLOCK, MatmulSpec
 from fusewright.ops import casts, convolution, linalg, views
 from fusewright.ops import reductions as reduce
 from fusewright.ops.array import Array
@@ -34,13 +38,43 @@ def _addmm(op: Op, start: Array, a: Array, b: Array, _dtype: Any = None, *, beta
     return total if beta == 0 else total + (casts.widen(start) if beta == 1 else casts.widen(start) * beta)
 
 
-@lowers("_scaled_mm")
-def _scaled_mm(op: Op, a: Array, b: Array, rows: Array, columns: Array, bias: Any, scale: Any, *_: Any) -> Result:
-    if scale is not None or op.dtype.bits == 8 or dt.float32 is not rows.dtype:
-        raise Unsupported("it has block scales, a scale for its result, or an 8-bit result.")
+def _scaled(op: Op, a: Array, b: Array, scales: Sequence[Array], bias: Any, is_fast: bool) -> Result:
+    if op.dtype.bits == 8 or any(scale.dtype is not dt.float32 for scale in scales):
+        raise Unsupported("it has an 8-bit result, or scales that are not float32.")
     _require_nonzero_k(a)
-    total = linalg.matmul(a, b, scale_a=rows, scale_b=columns)
+    total = linalg.scaled_matmul(a, b, scales[0], scales[1], MatmulSpec(fast_accumulation=is_fast))
     return total if bias is None else total + casts.widen(bias)
+
+
+@lowers("_scaled_mm")
+def _scaled_mm(
+    op: Op, a: Array, b: Array, of_a: Array, of_b: Array, bias: Any, of_result: Any, _dtype: Any, is_fast: bool
+) -> Result:
+    if of_result is not None:
+        raise Unsupported("it has a scale for its result.")
+    return _scaled(op, a, b, (of_a, of_b), bias, is_fast)
+
+
+def _by_recipe(x: Array, scales: Sequence[Array], recipes: Sequence[int], is_b: bool) -> Array:
+    """The scale of an operand in `_scaled_mm`'s layout. A recipe for blocks may store it transposed, and pad K."""
+    recipe = ScalingType(recipes[0]).name if len(scales) == len(recipes) == 1 else None
+    if recipe in ("TensorWise", "RowWise"):
+        return scales[0]
+    if recipe == "BlockWise1x128":
+        return scales[0].mT if is_b else scales[0]
+    if recipe == "BlockWise128x128":
+        used = views.sliced(scales[0], 0, 0, ix.ceil_div(x.extents[0 if is_b else 1], SCALE_BLOCK))
+        return used if is_b else used.mT
+    raise Unsupported("its scales are those of MXFP8 or NVFP4.")
+
+
+@lowers("_scaled_mm_v2")
+def _scaled_mm_v2(op: Op, a: Array, b: Array, *rest: Any) -> Result:
+    of_a, recipes_a, swizzles_a, of_b, recipes_b, swizzles_b, bias, _dtype, contracted, is_fast = rest
+    if contracted or any((*swizzles_a, *swizzles_b)):
+        raise Unsupported("its scales are swizzled, or it names the axes to contract.")
+    scales = _by_recipe(a, of_a, recipes_a, False), _by_recipe(b, of_b, recipes_b, True)
+    return _scaled(op, a, b, scales, bias, is_fast)
 
 
 @lowers("_grouped_mm")

@@ -11,7 +11,7 @@ from torch import fx
 
 from fusewright.backends.cpu import compiler
 from fusewright.ir.target import Target
-from fusewright.torch.fx_utils import packet
+from fusewright.torch.fx_utils import named_arguments, packet
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves
 from fusewright.torch.partition.fusibility import Fusibility
 from fusewright.torch.partition.matmul_ops import (
@@ -24,8 +24,6 @@ from fusewright.torch.partition.matmul_ops import (
 )
 
 aten = torch.ops.aten
-#: The operands for which the library is still faster on a tuned GPU, by the measurements in docs/performance.md.
-_SLOWER_DTYPES = (torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 #: On the CPU, the library is faster if M, N or K is below the first number, or N / K is below the second.
 _CPU_LEAST_SIZE, _CPU_LEAST_RATIO = 96, 4
 #: With fewer rows in the average group, packing the weights takes us longer than the CPU's library needs in all.
@@ -78,6 +76,15 @@ def _library_has_bfloat16_units(node: fx.Node, a: TensorMetadata, fusibility: Fu
     return compiler.multiplies_bfloat16() and not has_packed_weight(node, fusibility.metadata)
 
 
+def _has_block_scales(node: fx.Node, fusibility: Fusibility) -> bool:
+    """Whether a float8 matmul has more scales than rows and columns. Our kernel then waits for them in each step."""
+    if packet(node) not in (aten._scaled_mm, aten._scaled_mm_v2):
+        return False
+    arguments = named_arguments(node)
+    scales = leaves([arguments["scale_a"], arguments["scale_b"]], fx.Node)
+    return sum(math.prod(fusibility.metadata(x).shape) for x in scales) > sum(fusibility.metadata(node).shape)
+
+
 def _why_grouped_library(a: TensorMetadata, b: TensorMetadata, target: Target) -> str | None:
     if target.is_gpu:
         cuts_vectors = len(b.shape) == 2 and 1 in (a.strides[-1], b.strides[0])  # we would copy that operand first
@@ -121,6 +128,6 @@ def why_library(node: fx.Node, fusibility: Fusibility, is_asked_for: bool = Fals
         return None
     if not target.is_gpu and _is_faster_on_cpu(node, a, b, fusibility):
         return None
-    if not target.has_async_mma or a.dtype in _SLOWER_DTYPES:
+    if not target.has_async_mma or a.dtype == torch.float64 or _has_block_scales(node, fusibility):
         return "its library call is faster for this kind of op on this device."
     return "the option library_calls asks for its library call." if is_asked_for else None

@@ -24,7 +24,7 @@ from fusewright.torch.partition.direct_convs import is_direct, normed_input
 aten = torch.ops.aten
 #: Each matmul op, with the position of its left operand among the arguments.
 MATMULS = {aten.mm: 0, aten.bmm: 0, aten.mv: 0, aten.dot: 0, aten._int_mm: 0, aten._scaled_mm: 0}
-MATMULS |= {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1, aten._grouped_mm: 0}
+MATMULS |= {aten.addmm: 1, aten.baddbmm: 1, aten.addmv: 1, aten._grouped_mm: 0, aten._scaled_mm_v2: 0}
 #: Matmuls that dequantise their weight themselves. They are always ours.
 PACKED_MATMULS = (aten._weight_int8pack_mm, aten._weight_int4pack_mm, aten._weight_int4pack_mm_for_cpu)
 CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
