@@ -15,6 +15,7 @@ import scipy.special
 import torch
 
 import fusewright as fw
+from fusewright.api import specializations
 from fusewright.backends.cpu import compiler
 from fusewright.backends.cpu import levels as processors
 from fusewright.backends.cuda import nvrtc
@@ -93,8 +94,8 @@ def test_with_no_compiler_kernels_are_right_for_any_smaller_size_that_they_take(
     """Such calls fail the guards that only speed depends on."""
     random = np.random.default_rng(request.config.getoption("fuzz_seed"))
     monkeypatch.setattr(Device(device).backend, "has_compiler", lambda: False)
-    monkeypatch.setattr("fusewright.api.specializations.build_plan", lambda *_, **__: next(iter(())))
-    examples, served = request.config.getoption("examples") // (1 if device == "cuda" else 5), 0
+    monkeypatch.setattr(specializations, "build_plan", lambda *_, **__: next(iter(())))
+    examples, served = max(1, request.config.getoption("examples") // (1 if device == "cuda" else 5)), 0
     for number in random.permutation(np.arange(max(examples, len(PATTERNS))) % len(PATTERNS))[:examples]:
         rows = int(2 ** random.uniform(6, 13))
         shape = np.array([rows, int(2 ** random.uniform(8, max(9, 21 - np.log2(rows)))) // 8 * 8])
@@ -144,7 +145,7 @@ np.save("y.npy", call({hardware!r}, fw.load({path.name!r}), np.load("x.npy"), 0.
 def test_kernels_for_a_gpu_that_is_not_there(path, monkeypatch):
     """The emulator runs the saved sources and launches, with no planning."""
     fw.jit(layer).plan(normal(130, 64), 0.5).save(path, target="sm_90")
-    monkeypatch.setattr("fusewright.api.specializations.build_plan", None)
+    monkeypatch.setattr(specializations, "build_plan", None)
     assert_layer(fw.load(path), normal(140, 64), "emulator")
 
 
