@@ -25,10 +25,14 @@ _TRANSPOSED_TF32_SPEED = 0.8
 _LINE_CYCLES = {"async copy": 2.7, "dequantized": 4.5, "computed": 14}
 #: A producer thread has registers for the addresses of this many async copies.
 _MOST_COPIES = 16
-#: MMAs take longer with one consumer. Three read more shared memory, which costs clock rate in a long run of kernels.
-_BY_CONSUMERS = {1: 1.064, 2: 1, 3: 1.04}
-#: An epilogue's instructions take longer with fewer warps to hide their latency, by the consumers that share a tile.
-_BY_SHARERS = {1: 1.43, 2: 1, 3: 0.75}
+#: MMAs take longer with one consumer. Three read more shared memory, which costs clock rate after a few waves.
+_ONE_CONSUMER, _THREE_CONSUMERS = 1.16, 1.048
+#: A consumer that works alone has no other's MMAs to overlap with its arrivals at another block's mbarriers.
+_ALONE_IN_CLUSTER = 1.12
+#: The larger operand comes from DRAM, so its lines take longer than those that stay in L2.
+_STREAMED = 3.5
+#: Three consumers have more warps to hide the latency of an epilogue's instructions.
+_EPILOGUE_OF_THREE = 0.74
 #: About how many windows contain each of a convolution's inputs.
 _WINDOW_OVERLAP = 5
 #: Each part of a split K has at least this many steps.
@@ -40,9 +44,10 @@ def _either(*times: float) -> float:
     return math.sqrt(math.hypot(*(time * time for time in times)))
 
 
-def _tma_line_cycles(alignment: int, share: float) -> float:
+def _tma_line_cycles(alignment: int, is_streamed: bool, share: float) -> float:
     """L2 serves all SMs, and is slow for a line that straddles two of its own, or that starts inside a sector."""
-    return (0.046 + 0.654 * share) * (6.66 if alignment < SECTOR_BYTES else 3 if alignment < LINE_BYTES else 1)
+    misaligned = 13 if alignment < SECTOR_BYTES else 4.5 if alignment < LINE_BYTES else 0
+    return (0.014 + 0.27 * share) * (misaligned + (_STREAMED if is_streamed else 1))
 
 
 def _loading_cycles(shape: Shape, tile: TileConfig, share: float) -> float:
@@ -50,16 +55,17 @@ def _loading_cycles(shape: Shape, tile: TileConfig, share: float) -> float:
     if columns != tile.columns:  # every other tile starts in the middle of a line
         of_b = min(of_b, LINE_BYTES // 2)
     sides = (tile.rows, shape.rows, beside, of_a), (columns, shape.columns * shape.matmuls, below, of_b)
+    larger = max(sides, key=lambda side: (side[1] - 1).bit_length())  # coarse, so that close sizes share a kernel
     cycles = copies = 0.0
-    for kind, size, (lines, length, sharing, alignment) in zip(shape.loaders, shape.copied_bytes, sides, strict=True):
+    for kind, size, side in zip(shape.loaders, shape.copied_bytes, sides, strict=True):
+        lines, length, sharing, alignment = side
         if kind == "tma":
-            cycles += min(lines, length) / sharing * _tma_line_cycles(alignment, share)
+            cycles += min(lines, length) / sharing * _tma_line_cycles(alignment, side is larger, share)
         else:
             cycles += _LINE_CYCLES[kind] * lines * VECTOR_BYTES / size
             copies += lines / size * (kind == "async copy")
     spills = shape.mma == "async" and copies > _MOST_COPIES
-    overhead = 0 if "computed" in shape.loaders else 118 if shape.loaders == ("tma", "tma") else 164
-    return overhead + cycles * (4 if spills else 1)
+    return (0 if "computed" in shape.loaders else 176) + cycles * (4 if spills else 1)
 
 
 def _warp_rate(shape: Shape) -> float:
@@ -70,32 +76,38 @@ def _warp_rate(shape: Shape) -> float:
     return _SYNC_RATE * (_TRANSPOSED_TF32_SPEED if shape.transposes and shape.dtype is dt.float32 else 1)
 
 
-def _step_cycles(shape: Shape, tile: TileConfig, share: float, target: Target) -> float:
+def _step_cycles(shape: Shape, tile: TileConfig, waves: float, share: float, target: Target) -> float:
     """The cycles for one stage. `share` of the SMs are busy, which lowers the clock."""
     area, loading = tile.rows * tile.columns, _loading_cycles(shape, tile, share)
     if shape.mma != "async":  # a warp's own loads of its operands weigh on it
         overhead = (1 + 12 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1 if tile.consumers > 1 else 1.25)
         return _either(area / _warp_rate(shape) * overhead, loading)
-    multiplying = area / _ASYNC_RATE * (0.283 + 0.5 * share) * _BY_CONSUMERS[tile.consumers]
-    multiplying += 0.625 * (tile.rows + config.loaded_columns(shape, tile))
-    from_shared = 1.17 * tile.blocks * tile.sharers * (WARPGROUP_ROWS + tile.width)
-    latency = 256 / (config.stage_count(shape, tile, target) - 1)
+    multiplying = area / _ASYNC_RATE * (0.58 + 0.28 * share) * (_ONE_CONSUMER if tile.consumers == 1 else 1)
+    if tile.cluster > 1 and (tile.consumers == 1 or (tile.is_ping_pong and waves == 1)):
+        multiplying *= _ALONE_IN_CLUSTER
+    if tile.consumers == 3:
+        multiplying *= _THREE_CONSUMERS ** min(1, (waves - 1) / 4)
+    shared_lines = tile.blocks * tile.sharers * (WARPGROUP_ROWS + tile.width)
+    multiplying += 0.29 * (tile.rows + config.loaded_columns(shape, tile)) + 0.158 * shared_lines * share
+    latency = 1180 / (config.stage_count(shape, tile, target) - 1)
     if shape.is_promoted:  # a consumer waits for each block's MMAs, and for the next step's scales
         latency = max(tile.blocks * (3 * tile.width + 170), 900 if shape.columns_per_scale else 0)
-    return _either(multiplying, from_shared, loading, latency)
+    return _either(multiplying, 0.75 * shared_lines, loading, latency)
 
 
-def _tile_cycles(shape: Shape, tile: TileConfig, main: float) -> tuple[float, float]:
+def _tile_cycles(shape: Shape, tile: TileConfig, main: float, target: Target) -> tuple[float, float]:
     """The cycles of one epilogue, and those from one tile's start to the next one's.
 
     MMAs keep the register file busy, so an epilogue hides little behind them. Only ping-pong hides its loads.
     """
     elements, stored = min(tile.rows, shape.rows) * tile.columns / shape.matmuls, shape.stored_bytes
-    arithmetic = (0.0089 * shape.epilogue_instructions + 0.0056 * shape.exchanged_bytes) * _BY_SHARERS[tile.sharers]
-    end = elements * (arithmetic + 0.0246 * stored + 0.0472 * shape.loaded_bytes)
+    arithmetic = 0.0067 * shape.epilogue_instructions + 0.033 * shape.exchanged_bytes
+    arithmetic *= _EPILOGUE_OF_THREE if tile.sharers == 3 else 1
+    end = elements * (arithmetic + 0.042 * stored + 0.031 * shape.loaded_bytes)
     if tile.is_ping_pong:
-        return end, max(main + 0.67 * end, (main + end) / 2)
-    return end, main + end + 0.018 * elements * shape.loaded_bytes
+        return end, max(main + 0.69 * end, (main + end) / 2)
+    exposed = 0.75 * end if config.is_deferred(shape, tile, target) else end
+    return end, main + exposed + 0.022 * elements * shape.loaded_bytes + 250
 
 
 def microseconds(shape: Shape, tile: TileConfig, target: Target) -> float:
@@ -104,16 +116,16 @@ def microseconds(shape: Shape, tile: TileConfig, target: Target) -> float:
     if shape.grouped:  # blocks take uneven tiles as they become free, so they end about half a tile apart
         waves = max(1, count / target.sm_count + 0.5)
     steps = shape.density * math.ceil(shape.steps / shape.split_k)
-    main = steps * _step_cycles(shape, tile, count / waves / target.sm_count, target)
-    end, period = _tile_cycles(shape, tile, main)
+    main = steps * _step_cycles(shape, tile, waves, count / waves / target.sm_count, target)
+    end, period = _tile_cycles(shape, tile, main, target)
     results = shape.batch * shape.rows * shape.columns * shape.split_k
     short, long = sorted((shape.rows, shape.columns * shape.matmuls))
     lines = short + long / (_WINDOW_OVERLAP if shape.has_windows else 1)
     operands = shape.batch * lines * shape.depth * shape.dtype.itemsize * shape.density
     memory = (operands + results * (shape.stored_bytes + shape.loaded_bytes)) / _BYTES_A_MICROSECOND
-    finishing = (shape.split_k > 1) * (1.36 + 0.54e-6 * results)
+    finishing = (shape.split_k > 1) * (1.44 + 0.42e-6 * results)
     running = _either(((waves - 1) * period + main + end) / _MEGAHERTZ, memory)
-    return running + _LAUNCH_MICROSECONDS + 0.37 * (tile.cluster > 1) + finishing
+    return running + _LAUNCH_MICROSECONDS + 0.48 * (tile.cluster > 1) + finishing
 
 
 def ranked(shape: Shape, target: Target) -> list[TileConfig]:
