@@ -139,12 +139,12 @@ def _with_split_kv(spec: AttentionSpec, kernel: Callable[[AttentionSpec], list[A
 def _has_few_tiles(spec: AttentionSpec, heads: Index, guards: Guards, target: Target) -> bool:
     """Whether the tiles of keys, for this many heads in each sequence, would leave many SMs idle.
 
-    Under a mask, the longest tile may take twice the mean. Lengths that vary are not asked, so that they share kernels.
+    Under a mask, the longest tile may take twice the mean.
     """
-    batch, _, queries, keys = spec.grid
+    batch, _, _, keys = spec.grid
     enough = target.sm_count * (3 if any((spec.mask, *spec.window)) else 1) // 2
     all_keys = keys if spec.starts[1] else batch * keys
-    return not guards.has_changed(queries, keys) and guards.prefers(heads * all_keys, enough * _TILE_KEYS - 1)
+    return guards.prefers(heads * all_keys, enough * _TILE_KEYS - 1)
 
 
 def _splits_heads(spec: AttentionSpec, guards: Guards, target: Target) -> bool:
