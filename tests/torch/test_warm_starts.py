@@ -168,7 +168,7 @@ def test_a_compiled_optimizer_is_a_hit_for_other_parameters(hardware):
             for step in steps:
                 step()
         torch.testing.assert_close(ours, theirs)
-        assert hits() == expected
+        assert hits() == expected, dict(counters)
 
 
 def test_a_custom_op_s_new_derivative_and_a_new_jit_function_are_used():
