@@ -244,7 +244,7 @@ def spare_registers(shape: Shape, tile: TileConfig, target: Target, deferred: bo
     if shape.is_promoted:  # it also holds the scales of two steps
         scales = 2 * tile.blocks + max(1, column_scales(shape, tile, target)) if shape.columns_per_scale else 0
         accumulators += count // tile.blocks * promoted_blocks(shape, tile) + 2 * scales
-        accumulators -= _SAVED_BY_PROMOTION if shape.mma == "async" else 0
+        accumulators -= _SAVED_BY_PROMOTION if shape.mma == "async" and tile.consumers > 1 else 0
     held = max(0, count // 2 - tile.staging_bytes // (4 * target.warp_size)) * deferred
     budget, _ = register_budgets(shape, tile, target) or (168 if tile.consumers > 1 else 240, 0)
     return budget - accumulators - held - shape.reduction_registers // 2 - _WORKING_REGISTERS[shape.mma]
