@@ -10,7 +10,7 @@ import pytest
 
 import fusewright as fw
 from fusewright.backends.cpu import compiler
-from tests.support import bfloat16, integers, name_of, normal
+from tests.support import assert_same, bfloat16, integers, name_of, normal
 
 #: Each takes away the instructions that its macro stands for, and all later ones.
 NARROWER = {"native": "", "__AVX512F__": "-mno-avx512f", "__AVX__": "-mno-avx"}
@@ -133,6 +133,51 @@ def test_bfloat16_converts_exactly_and_keeps_subnormal_numbers(length):
     np.testing.assert_array_equal(np.isnan(got), is_nan)
     np.testing.assert_array_equal(got.view(np.uint16)[~is_nan], want.view(np.uint16)[~is_nan])
     np.testing.assert_array_equal(fw.jit(lambda x: fw.astype(x, np.float32))(want), want.astype(np.float32))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16], ids=name_of)
+def test_each_op_of_a_chain_rounds_any_bits(dtype):
+    """A float32 NaN with all of its low bits set would become a zero if it were rounded without a check."""
+
+    def function(xp, x, y, scales, wide):
+        rounded = xp.astype(xp.astype(x, xp.float32) * wide, x.dtype)
+        return (x * y - abs(-x)) / (y + x) * scales, rounded + y
+
+    rng = np.random.default_rng(0)
+    x, y = (rng.permutation(2**16).astype(np.uint16).view(dtype).reshape(256, 256)[:, :203] for _ in range(2))
+    scales, wide = normal(256, 1, dtype=dtype), normal(203)
+    wide.view(np.uint32)[::7] = 0x7FFFFFFF
+    compiled = fw.jit(lambda *args: function(fw, *args))
+    for got, want in zip(compiled(x, y, scales, wide), function(np, x, y, scales, wide), strict=True):
+        assert_same(got, want)
+
+
+@pytest.mark.parametrize("widths", [(32, 32), (48, 48), (16, 32, 9), (16, 16, 16, 16), (96, 35)], ids=str)
+@pytest.mark.sampled(2)
+def test_pieces_that_meet_at_a_whole_register(widths):
+    def function(xp, w, *pieces):
+        return xp.concat([-x if at % 2 else x for at, x in enumerate(pieces)], axis=1) * w
+
+    compiled = fw.jit(lambda *args: function(fw, *args))
+    for first in (True, False):
+        pieces = [beside_a_hole(normal(9, n, dtype=bfloat16, seed=at), first) for at, n in enumerate(widths)]
+        w = beside_a_hole(normal(sum(widths), dtype=bfloat16), first)
+        assert_same(compiled(w, *pieces), function(np, w, *pieces))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((3, 70_001), (1,)), ((229, 3, 169), (0, 2)), ((1003, 77), (0,)), ((41, 2, 1999), (0, 2))],
+    ids=str,
+)
+@pytest.mark.sampled(2)
+def test_a_long_sum_of_16_bit_floats_counts_each_term_once_and_does_not_drift(shape, axes):
+    function = fw.jit(lambda x, w: fw.sum(fw.astype(x, np.float32) * w, axis=axes))
+    whole = integers(*shape, dtype=np.float16)
+    np.testing.assert_array_equal(function(whole, np.ones(1, np.float32)), whole.sum(axes, np.float64))
+    x, w = np.full(shape, 1.1, np.float16), np.full(1, 0.3, np.float32)
+    np.testing.assert_allclose(function(x, w), (x.astype(np.float32) * w).sum(axes, np.float64), rtol=5e-7)
 
 
 @pytest.mark.parametrize("length", [320, 1001])

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from fusewright.backends.cpu import compiler
 from fusewright.backends.cpu.passes.loop_fusion import fuse_loops
+from fusewright.backends.cpu.passes.partial_sums import add_partial_sums
+from fusewright.backends.cpu.passes.pieces import split_at_pieces
 from fusewright.backends.cpu.passes.prefetch import prefetch_next_block
+from fusewright.backends.cpu.passes.roundings import simplify_roundings
 from fusewright.backends.cpu.passes.simd import stage_lanes
 from fusewright.backends.cpu.passes.transpose import transpose_tiles
 from fusewright.backends.cpu.printer import CpuPrinter
@@ -15,7 +18,18 @@ from fusewright.kernel.passes.roundings import fuse_roundings
 from fusewright.kernel.passes.tails import peel_tails
 
 # Tails go before the SIMD pass, which treats a vector loop differently once it has lost its mask.
-PASSES = (fuse_roundings, fuse_loops, prefetch_next_block, transpose_tiles, peel_tails, stage_lanes)
+# Splitting at pieces removes selections, after which more casts turn out to be roundings.
+PASSES = (
+    fuse_roundings,
+    fuse_loops,
+    prefetch_next_block,
+    transpose_tiles,
+    add_partial_sums,
+    peel_tails,
+    split_at_pieces,
+    simplify_roundings,
+    stage_lanes,
+)
 
 
 def generate(program: Program, name: str) -> KernelCode:

@@ -27,6 +27,13 @@ INLINE void fw_prefetch_near(const void* address) {
 #endif
 }
 
+// AMD's hardware prefetcher follows prefetches and plain loads, but not masked ones.
+INLINE void fw_train_prefetcher(const void* address) {
+#if __SSE4A__ && __AVX512BW__
+  __builtin_prefetch(address);
+#endif
+}
+
 INLINE i64 fw_fewer(i64 a, i64 b) { return a < b ? a : b; }
 
 INLINE i64 fw_more(i64 a, i64 b) { return a > b ? a : b; }
@@ -46,9 +53,17 @@ constexpr int fw_piece(int bytes) {
 
 INLINE u64 fw_first(i64 bits) { return bits >= 64 ? ~0ull : bits <= 0 ? 0 : (1ull << bits) - 1; }
 
-// Lanes beside the live ones take whatever lies there in memory, or zero where that may be another page.
+// Lanes beside the live ones take zero. Without masked loads, they take what lies there in memory on the same page.
 template <int N, class T> INLINE void fw_load_live(T* to, const T* from, i64 start, i64 end) {
-  if (start < end && __builtin_expect((u64)from % 4096 + N * sizeof(T) <= 4096 || end - start == N, true)) {
+  constexpr int size = sizeof(T), piece = fw_piece(N * size);
+  if constexpr (piece > 0) {
+    typedef typename fw_register<piece>::bytes bytes;
+    UNROLLED
+    for (int n = 0; n < N * size / piece; ++n) {
+      const u64 live = fw_first(end * size - n * piece) & ~fw_first(start * size - n * piece);
+      asm("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(((bytes*)to)[n]) : "m"(((const bytes*)from)[n]), "Yk"(live));
+    }
+  } else if (start < end && __builtin_expect((u64)from % 4096 + N * sizeof(T) <= 4096 || end - start == N, true)) {
     #pragma omp simd
     for (int n = 0; n < N; ++n) to[n] = from[n];
   } else {
@@ -106,10 +121,31 @@ template <int N> INLINE void fw_narrow_float16(u16* to, const float* from) {
 #endif
 }
 
+template <int N> INLINE void fw_round_lanes_float16(float* to, const float* from) {
+#if __F16C__
+  typedef fw_halves<N> halves;
+  UNROLLED
+  for (int n = 0; n < halves::count; ++n) {
+    typename halves::narrow narrow;
+    asm("vcvtps2ph $0, %1, %0" : "=x"(narrow) : "x"(((const typename halves::wide*)from)[n]));
+    asm("vcvtph2ps %1, %0" : "=x"(((typename halves::wide*)to)[n]) : "x"(narrow));
+  }
+#else
+  #pragma omp simd
+  for (int n = 0; n < N; ++n) to[n] = fw_round_float16(from[n]);
+#endif
+}
+
 template <int N> INLINE void fw_widen_bfloat16(float* to, const u16* from) {
   constexpr int each = fw_width(N & -N);
   UNROLLED
   for (int n = 0; n < N; n += each) fw_store_vector(to + n, fw_load_vector<u32, each>(from + n) << 16);
+}
+
+// A NaN whose low 16 bits are zero needs no check, since nothing carries out of them.
+INLINE float fw_round_unchecked_bfloat16(float x) {
+  const u32 bits = fw_bitcast<u32>(x);
+  return fw_bitcast<float>(bits + 0x7fffu + (bits >> 16 & 1) & 0xffff0000u);
 }
 
 // The hardware's conversion flushes subnormal numbers, so it takes only the vectors that have none.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright.backends.cpu.passes.prefetch import NearPrefetch
+from fusewright.backends.cpu.passes.roundings import UncheckedRound
 from fusewright.backends.cpu.passes.simd import Transfer
 from fusewright.backends.cpu.vectors import VectorPrinter
 from fusewright.codegen.helpers import Header, with_helpers
@@ -77,6 +78,15 @@ class CpuPrinter(VectorPrinter):
         transfers = (s for s in self.statements if isinstance(s, Transfer) and s.how == "stream")
         results = dict.fromkeys(transfer.dest.source for transfer in transfers)
         return {buffer: f"streams{number}" for number, buffer in enumerate(results)}
+
+    @functools.cached_property
+    def prefetches(self) -> bool:
+        return any(isinstance(statement, Prefetch) for statement in self.statements)
+
+    def expression(self, node: Node, names: dict[Node, str]) -> str:
+        if isinstance(node, UncheckedRound):
+            return f"fw_round_unchecked_bfloat16({names[node.args[0]]})"
+        return super().expression(node, names)
 
     def streams(self, dest: Element) -> str:
         """The test for a non-temporal store, which must fill whole cache lines."""
@@ -150,6 +160,8 @@ class CpuPrinter(VectorPrinter):
                     arguments.append(self.streams(dest))
                 if live is not None:
                     arguments += self.extreme(live.starts, "more"), self.extreme(live.ends, "fewer")
+                if how == "load_live" and not self.prefetches:
+                    self.emit(f"fw_train_prefetcher({arguments[1]});")
                 self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
             case Prefetch(source) if source.source in self.streamed or isinstance(statement, NearPrefetch):
                 line = f"fw_prefetch{'_near' * isinstance(statement, NearPrefetch)}(&{self.place(source)});"

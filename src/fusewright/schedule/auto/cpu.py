@@ -26,9 +26,11 @@ _BLOCKS = 32
 #: The terms that one accumulator takes in each piece of a long reduction.
 _PIECE = 256
 #: Below this length, finishing a row's reductions takes longer than its elements do, so a block takes several rows.
+#: The shortest rows come `_LANES` to a block.
 _SHORT_ROW, _SHORT_ROWS = 256, 8
-#: A transposed tile takes a cache line from each of at most this many of its operand's rows.
-_WIDE = 128
+#: A transposed tile takes a cache line from each of at most this many of its operand's rows, or twice as many
+#: if they are narrow and that is all of them.
+_WIDE = 64
 
 
 def schedule(domain: Domain) -> str:
@@ -61,7 +63,8 @@ def _lanes(domain: Domain, groups: Groups) -> int:
     lanes = _LANES if not is_narrow and domain.guards.prefers(run, _SHORT_ROW - 1) else 2 * _LANES
     while lanes > 2 and domain.guards.prefers(run, lanes - 1):
         lanes //= 2
-    return lanes
+    is_ragged = is_narrow and not domain.reductions and lanes in (4, 8) and not domain.guards.prefers(run, lanes)
+    return 2 * lanes if is_ragged else lanes  # one masked vector beats two that fill a quarter of a register
 
 
 def _steps(domain: Domain, groups: Groups, most: float) -> list[Cut]:
@@ -102,10 +105,13 @@ def _pointwise(domain: Domain, caches: Caches) -> None:
 def _transposing(domain: Domain, caches: Caches, transpose: Transpose) -> None:
     """Copies a tile in the operand's own order, so that the transposed reads stay in the L1 cache."""
     batch, read, written, _, _ = transpose
-    blocks = Cut("batch", "block.z"), Cut("read", "block.y"), Cut("written", "block.x")
-    most = int(_WIDE * domain.choices.work)
+    # Consecutive blocks go on along the operand's rows, and so finish the cache lines that a tile's edge cuts.
+    blocks = Cut("batch", "block.z"), Cut("written", "block.y"), Cut("read", "block.x")
     nodes = transpose.nodes(domain, caches)
-    line = CPU_LINE_BYTES // (2 if all(node.dtype.itemsize < 4 for node in nodes) else 4)
+    is_narrow = all(node.dtype.itemsize < 4 for node in nodes)
+    takes_whole_rows = is_narrow and domain.guards.prefers(size(written), 2 * _WIDE)
+    most = int((2 * _WIDE if takes_whole_rows else _WIDE) * domain.choices.work)
+    line = CPU_LINE_BYTES // (2 if is_narrow else 4)
     tall, wide = (power_of_two(domain.about(size(dims), side)) for dims, side in ((read, line), (written, most)))
     if wide > _LANES:
         wide = _LANES * evenly(math.ceil(domain.about(size(written), 8 * most) / _LANES), wide // _LANES)
@@ -170,7 +176,9 @@ def _short_rows(domain: Domain, caches: Caches) -> None:
     """Each stage takes all of a block's rows in turn. Where little is left of each, the lanes run across them."""
     groups = with_run(domain, "inner")
     most = _LANES // 2 if domain.guards.prefers(size(groups(domain.leader)["run"]), 2 * _LANES - 1) else _LANES
-    rows, lanes = Cut("outer", "serial", _SHORT_ROWS), Cut("run", "vector", min(most, _lanes(domain, groups)))
+    are_shortest = domain.guards.prefers(domain.extent(domain.leader, "inner"), 2 * _LANES - 1)
+    rows = Cut("outer", "serial", _LANES if are_shortest else _SHORT_ROWS)
+    lanes = Cut("run", "vector", min(most, _lanes(domain, groups)))
     steps = _kept_steps(domain, caches, groups, lanes)
     caches.keep_statistics()
     tile = [Cut("outer", "block.x"), rows, Cut("inner", "serial"), steps, lanes]

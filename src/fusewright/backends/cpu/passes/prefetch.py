@@ -56,7 +56,7 @@ def _requests(loop: For, around: Sequence[For], next_block: Mapping[str, ix.Inde
     """One for each line of the cache that the vector will touch, one block or one shared step from now."""
     shared = next((outer.name for outer in around[:-1] if outer.shared), None)
     following = {shared: ix.open_variable(shared) + 1} if shared else next_block
-    name = next(iter(following))
+    name, count = next(iter(following)), ix.content(loop.extent)
     for read in (node for node in scalars_in(loop.body) if isinstance(node, Read) and not node.args):
         buffer, (address,) = read.source, read.at
         if buffer.space != "global" or ix.slope(address, loop.name) != 1 or name not in ix.names(address):
@@ -64,9 +64,19 @@ def _requests(loop: For, around: Sequence[For], next_block: Mapping[str, ix.Inde
         step, size = ix.slope(address, name), buffer.dtype.itemsize
         further = _RUN_BYTES // size if _follows_on(address, name, around, loop) else 0
         kind = NearPrefetch if further and isinstance(step, int) and step * size <= _NEAR_BYTES else Prefetch
-        for lane in range(0, ix.content(loop.extent), max(1, CPU_LINE_BYTES // size)):
-            later = ix.substitute(address, {**following, loop.name: lane})
-            yield kind(buffer[later + further])
+        # Where each of a tile's rows is one vector, it may start inside a line, and so end in a further one.
+        moving = [outer for outer in around if outer.name in ix.names(address)]
+        is_apart = bool(moving) and not further and all(ix.slope(address, x.name) != count for x in moving)
+        lanes = list(range(0, count, max(1, CPU_LINE_BYTES // size)))
+        if is_apart and ix.content(ix.substitute(address, {loop.name: 0})) * size % CPU_LINE_BYTES:
+            lanes.append(count - 1)
+        for lane in lanes:
+            yield kind(buffer[ix.substitute(address, {**following, loop.name: lane}) + further])
+
+
+def _share(requests: Sequence[Prefetch], number: int, count: int) -> Sequence[Prefetch]:
+    """Consecutive requests, so that an array's lines are asked for in order, as the hardware's prefetcher expects."""
+    return requests[-(-number * len(requests) // count) : -(-(number + 1) * len(requests) // count)]
 
 
 def prefetch_next_block(program: Program) -> Program:
@@ -86,7 +96,7 @@ def prefetch_next_block(program: Program) -> Program:
     if streaming < 2:  # one steady stream is quicker without
         return program
     ahead = {
-        id(loop): [*wanted[key]][n :: len(loops)]
+        id(loop): _share([*wanted[key]], n, len(loops))
         for key, loops in alike.items()
         for n, loop in enumerate(loops.values())
     }

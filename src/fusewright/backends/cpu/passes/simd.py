@@ -17,8 +17,8 @@ from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
 from fusewright.ir.graph import is_map, replaced, rewrite, toposort
-from fusewright.ir.nodes import Cast, Check, Node
-from fusewright.ir.scalars import Holds, Read
+from fusewright.ir.nodes import Cast, Check, Map, Node
+from fusewright.ir.scalars import Holds, Read, Round
 from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import (
     Element,
@@ -39,6 +39,8 @@ from fusewright.ops.pointwise import mapped
 from fusewright.schedule.inline import map_indices
 
 _REGISTER_LANES, _FEWEST_LANES = 16, 8
+#: A vector loop with more roundings than this stays whole, since each new loop adds to the compile time.
+_MOST_ROUNDINGS = 8
 _HALVES = (dt.float16, dt.bfloat16)
 
 #: Makes a new private vector, with an element for each lane of a loop.
@@ -189,6 +191,38 @@ def _stream(loop: For, masks: Masks, store: Store, lanes: Lanes, unread: Contain
     return [replace(loop, body=(Store(result, store.value),)), _transfer("stream", store.dest, result, loop)]
 
 
+def _hoist(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Statement]:
+    """A narrow float that all lanes share is converted ahead of the loop, or the compiler may not vectorise it."""
+    per_lane = varying([store.value], loop.name)
+    casts = (node for node in toposort([store.value]) if isinstance(node, Cast) and node not in per_lane)
+    shared = [node for node in casts if dt.is_narrow(node.args[0].dtype)]
+    if masks or not shared:
+        return [loop]
+    once = {node: lanes(replace(loop, extent=1), node.dtype) for node in shared}
+    value = replaced([store.value], dict[Node, Node](once.items()))[store.value]
+    return [*map(Store, once.values(), once), replace(loop, body=(Store(store.dest, value),))]
+
+
+def _round(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Statement]:
+    """Each rounding to float16 ends a loop, so that it can take two conversion instructions instead of ten others."""
+    nodes, per_lane = toposort([store.value]), varying([store.value], loop.name)
+    roundings = [node for node in nodes if isinstance(node, Round) and node.narrow is dt.float16 and node in per_lane]
+    if masks or not 0 < len(roundings) <= _MOST_ROUNDINGS:
+        return [loop]
+    rounded, steps, computed = dict[Node, Node](), list[Statement](), Counter[Node]()
+
+    def filled(dest: Element, value: Node) -> For:
+        computed.update(node for node in toposort([value], rounded) if isinstance(node, Map))
+        return replace(loop, body=(Store(dest, replaced([value], rounded)[value]),))
+
+    for node in roundings:
+        private = lanes(loop, node.dtype)
+        steps += filled(private, node.args[0]), _transfer("round_lanes_float16", private, private, loop)
+        rounded[node] = private
+    steps.append(filled(store.dest, store.value))
+    return steps if max(computed.values(), default=1) == 1 else [loop]
+
+
 def _convert(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[Statement]:
     """Compilers do not vectorise with the instructions that convert 16-bit floats, and shuffle mixed widths."""
     if masks:
@@ -223,6 +257,7 @@ def stage_lanes(program: Program) -> Program:
                     return rule(loop, masks, store, lanes)
         return [loop]
 
-    for rule in (_by_pieces, _unmask, _unguard, functools.partial(_stream, unread=unread), _convert):
+    stream = functools.partial(_stream, unread=unread)
+    for rule in (_by_pieces, _unmask, _unguard, stream, _hoist, _round, _convert):
         body = transform(body, functools.partial(applied, rule))
     return replace(program, body=body)
