@@ -180,6 +180,22 @@ def test_a_long_sum_of_16_bit_floats_counts_each_term_once_and_does_not_drift(sh
     np.testing.assert_allclose(function(x, w), (x.astype(np.float32) * w).sum(axes, np.float64), rtol=5e-7)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32], ids=name_of)
+@pytest.mark.sampled(2)
+def test_interleaved_values_touch_nothing_beside_them(dtype):
+    def function(xp, x, w):
+        even, odd = x[:, 0::2], x[:, 1::2]
+        pairs = xp.stack([even * w - odd, odd * w + even], axis=-1)
+        fours = xp.stack([w, -w, w * w, w + w], axis=-1)
+        return pairs, xp.reshape(xp.stack([-odd, even], axis=-1), x.shape) * x, fours, xp.repeat(w, 2, axis=1) + x
+
+    compiled = fw.jit(lambda *args: function(fw, *args))
+    for first, half in ((True, 32), (False, 40), (False, 77)):
+        x, w = (beside_a_hole(integers(11, n, dtype=dtype), first) for n in (2 * half, half))
+        for got, want in zip(compiled(x, w), function(np, x, w), strict=True):
+            assert_same(got, want)
+
+
 @pytest.mark.parametrize("length", [320, 1001])
 def test_stages_share_a_loop_unless_one_needs_the_others_total(length):
     def function(x, y):

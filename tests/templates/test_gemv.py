@@ -129,6 +129,7 @@ def test_each_packing(machine, packing):
 
 @pytest.mark.parametrize("m", [1, 3, 17, 48, 128])
 def test_packed_weights_take_up_to_128_rows(machine, m, monkeypatch):
+    monkeypatch.setattr("fusewright.passes.gemv._MOST_ROWS_BESIDE_DOT_PRODUCTS", 128)
     monkeypatch.setattr("fusewright.passes.gemv._MOST_ROWS_BESIDE_ASYNC_MMA", 128)
     packing = [nibbles, int8, words_along_k][(machine.share + m) % 3]
     assert_multiplies(machine, packing, m, 144, 1152, HALVES[m % 2])

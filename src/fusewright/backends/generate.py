@@ -27,6 +27,9 @@ class CodeGenerator(Protocol):
     def simd_lanes(self) -> int:
         """How many float32 elements a CPU's register holds. A kernel for another number is only slower."""
 
+    def has_bfloat16_dot_products(self) -> bool:
+        """Whether a CPU's microkernel multiplies bfloat16 twice as fast as float32."""
+
 
 def code_generator(target: Target) -> CodeGenerator:
     return cast(CodeGenerator, importlib.import_module(f"fusewright.backends.{target.kind}.codegen"))

@@ -6,6 +6,7 @@ import collections
 import itertools
 from collections.abc import Mapping
 
+from fusewright.backends.generate import code_generator
 from fusewright.fusion.cost import transfers, typical_bytes
 from fusewright.fusion.ordering import walk
 from fusewright.ir import dtypes as dt
@@ -31,6 +32,8 @@ _K_MULTIPLE = 16
 #: The most rows for unpacked weights and for packed ones. With more, the matmul template is faster. A GPU multiplies
 #: float32 without its tensor cores.
 _MOST_ROWS = {"cpu": (16, 128), "tensor cores": (32, 128), "simt": (16, 32)}
+#: For bfloat16 on a CPU whose matmul has dot-product instructions for it.
+_MOST_ROWS_BESIDE_DOT_PRODUCTS = 48
 #: With more rows, an async MMA is faster, if the matmul template can dequantise the weight.
 _MOST_ROWS_BESIDE_ASYNC_MMA = 32
 #: The least N, and the least K for unpacked weights and for packed ones. With less, an ordinary reduction is as fast.
@@ -57,7 +60,10 @@ def most_gemv_rows(
     if target.is_gpu and is_slower and not is_packed:
         return 0
     unit = "cpu" if not target.is_gpu else "simt" if dtype is dt.float32 else "tensor cores"
-    return min(columns, _MOST_ROWS[unit][is_packed])
+    most = min(columns, _MOST_ROWS[unit][is_packed])
+    if unit == "cpu" and dtype is dt.bfloat16 and code_generator(target).has_bfloat16_dot_products():
+        return min(most, _MOST_ROWS_BESIDE_DOT_PRODUCTS)
+    return most
 
 
 def _is_packed(weight: Node, inputs: Mapping[Node, Buffer], guards: Guards) -> bool:

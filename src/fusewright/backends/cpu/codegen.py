@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fusewright.backends.cpu import compiler
+from fusewright.backends.cpu.passes.interleaved import split_interleaved
 from fusewright.backends.cpu.passes.loop_fusion import fuse_loops
 from fusewright.backends.cpu.passes.partial_sums import add_partial_sums
 from fusewright.backends.cpu.passes.pieces import split_at_pieces
@@ -27,6 +28,7 @@ PASSES = (
     add_partial_sums,
     peel_tails,
     split_at_pieces,
+    split_interleaved,
     simplify_roundings,
     stage_lanes,
 )
@@ -39,3 +41,7 @@ def generate(program: Program, name: str) -> KernelCode:
 def simd_lanes() -> int:
     macros = getattr(compiler.compiler(), "macros", "")
     return 16 if "__AVX512F__" in macros else 8 if "__AVX2__" in macros else 4
+
+
+def has_bfloat16_dot_products() -> bool:
+    return compiler.multiplies_bfloat16() and compiler.is_amd()

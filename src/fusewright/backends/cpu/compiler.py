@@ -103,7 +103,7 @@ def is_amd() -> bool:
 
 
 def multiplies_bfloat16() -> bool:
-    """Whether the CPU has dot products of bfloat16, which PyTorch uses and our microkernel does not."""
+    """Whether the CPU has dot products of bfloat16, which PyTorch uses. Our microkernel uses only AMD's."""
     return any(macro in getattr(compiler(), "macros", "") for macro in ("__AVX512BF16__", "__ARM_FEATURE_BF16 "))
 
 

@@ -45,13 +45,24 @@ template <class Vector> INLINE void fw_add_product(Vector& total, Vector a, Vect
 #endif
 }
 
+// What the microkernel does with one element of K. The steps in dot_products.h take several.
+template <class T> struct fw_step {
+  typedef typename fw_panel<T>::Vector Vector;
+  static ALWAYS_INLINE Vector start(const T*, i64, int) { return Vector{}; }
+  static ALWAYS_INLINE Vector spread(const T& a) { return a - Vector{}; }
+  static ALWAYS_INLINE void add(Vector& total, Vector a, Vector b) { fw_add_product(total, a, b); }
+  template <class Sums> static ALWAYS_INLINE Sums result(Vector sum) { return __builtin_convertvector(sum, Sums); }
+};
+
 // Sums `count` steps of K from zero, and adds that to the accumulator, or overwrites it if they are the `first`. They
 // are so few that sums of bytes' products are exact. A's strides are DOWN along M and ALONG along K.
-template <int ROWS, int DOWN, int ALONG, class T, class Sum>
+template <class Step, int ROWS, int DOWN, int ALONG, class T, class Sum>
 static __attribute__((noinline)) void fw_microkernel(const T* a, const T* b, i64 count, Sum* accumulator, i64 stride, bool first, i64* queue) {
   typedef typename fw_panel<T>::Vector Vector;
   typedef typename fw_panel<Sum>::Vector Sums;
-  Vector sums[ROWS][PANEL_VECTORS] = {};
+  Vector sums[ROWS][PANEL_VECTORS];
+#pragma GCC unroll 24
+  for (int i = 0; i < ROWS * PANEL_VECTORS; ++i) sums[i / PANEL_VECTORS][i % PANEL_VECTORS] = Step::start(b, count, i % PANEL_VECTORS);
 #pragma GCC unroll 24
   for (int i = 0; i < ROWS * PANEL_VECTORS; ++i) __builtin_prefetch((Sums*)(accumulator + i / PANEL_VECTORS * stride) + i % PANEL_VECTORS);
   const void **lines = (const void**)(queue + fw_queue::LINES), **line = lines + queue[fw_queue::ISSUED], **end = lines + queue[fw_queue::COUNT];
@@ -64,17 +75,16 @@ static __attribute__((noinline)) void fw_microkernel(const T* a, const T* b, i64
     for (int i = 0; i < PANEL_VECTORS; ++i) columns[i] = ((const Vector*)b)[i];
 #pragma GCC unroll 12
     for (int row = 0; row < ROWS; ++row) {
-      const Vector spread = a[row * DOWN + k * ALONG] - Vector{};
+      const Vector spread = Step::spread(a[row * DOWN + k * ALONG]);
 #pragma GCC unroll 4
-      for (int i = 0; i < PANEL_VECTORS; ++i) fw_add_product(sums[row][i], spread, columns[i]);
+      for (int i = 0; i < PANEL_VECTORS; ++i) Step::add(sums[row][i], spread, columns[i]);
     }
   }
   queue[fw_queue::ISSUED] = line - lines;
 #pragma GCC unroll 24
   for (int i = 0; i < ROWS * PANEL_VECTORS; ++i) {
     Sums& total = ((Sums*)(accumulator + i / PANEL_VECTORS * stride))[i % PANEL_VECTORS];
-    const auto sum = sums[i / PANEL_VECTORS][i % PANEL_VECTORS];
-    Sums added = __builtin_convertvector(sum, Sums);
+    const Sums added = Step::template result<Sums>(sums[i / PANEL_VECTORS][i % PANEL_VECTORS]);
     if constexpr (Sum(0.5) == 0) {  // integers wrap
       typedef u32 Bits __attribute__((vector_size(PANEL_BYTES)));
       total = first ? added : (Sums)((Bits)total + (Bits)added);
@@ -84,17 +94,22 @@ static __attribute__((noinline)) void fw_microkernel(const T* a, const T* b, i64
   }
 }
 
-template <int DOWN, int ALONG, class T, class Sum>
-INLINE void fw_multiply_panel(const T* a, const T* b, i64 rows, i64 depth, Sum* accumulator, i64 stride, bool first, i64* queue) {
+template <class Step, int DOWN, int ALONG, class T, class Sum>
+INLINE void fw_multiply_strips(const T* a, const T* b, i64 rows, i64 depth, Sum* accumulator, i64 stride, bool first, i64* queue) {
   for (i64 row = 0, strip; row < rows; row += strip) {
     const i64 left = rows - row;
     strip = left >= PANEL_ROWS && left != 8 ? PANEL_ROWS : left >= 4 ? 4 : left >= PANEL_ROWS / 3 ? PANEL_ROWS / 3 : 1;
-    const auto multiply = strip == PANEL_ROWS ? fw_microkernel<PANEL_ROWS, DOWN, ALONG, T, Sum>
-                          : strip == 4        ? fw_microkernel<4, DOWN, ALONG, T, Sum>
-                          : strip > 1         ? fw_microkernel<PANEL_ROWS / 3, DOWN, ALONG, T, Sum>
-                                              : fw_microkernel<1, DOWN, ALONG, T, Sum>;
+    const auto multiply = strip == PANEL_ROWS ? fw_microkernel<Step, PANEL_ROWS, DOWN, ALONG, T, Sum>
+                          : strip == 4        ? fw_microkernel<Step, 4, DOWN, ALONG, T, Sum>
+                          : strip > 1         ? fw_microkernel<Step, PANEL_ROWS / 3, DOWN, ALONG, T, Sum>
+                                              : fw_microkernel<Step, 1, DOWN, ALONG, T, Sum>;
     multiply(a + row * DOWN, b, depth, accumulator + row * stride, stride, first, queue);
   }
+}
+
+template <int DOWN, int ALONG, class T, class Sum>
+INLINE void fw_multiply_panel(const T* a, const T* b, i64 rows, i64 depth, Sum* accumulator, i64 stride, bool first, i64* queue) {
+  fw_multiply_strips<fw_step<T>, DOWN, ALONG>(a, b, rows, depth, accumulator, stride, first, queue);
 }
 
 template <int... I> struct fw_sequence {};

@@ -21,7 +21,8 @@ from fusewright.ir.target import CPU_LINE_BYTES
 from fusewright.kernel.ir import Element, For, If, Prefetch, Statement, scalars_in
 from fusewright.schedule.nest import BLOCKS
 
-_HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in ("intrinsics.h", "microkernel.h", "vectors.h"))
+_HEADER_NAMES = ("intrinsics.h", "microkernel.h", "dot_products.h", "vectors.h")
+_HEADERS = tuple(Header(Path(__file__).with_name(name)) for name in _HEADER_NAMES)
 #: g++ 12.2 loses the mask of a gather whose indices are all one constant. With this tuning it emits no gathers.
 _NO_GATHERS = '#if defined(__x86_64__) && !defined(__clang__)\n#pragma GCC target("tune=generic")\n#endif\n'
 #: Instruction scheduling interleaves a loop's independent vectors, to hide latency. On x86 it is off by default.

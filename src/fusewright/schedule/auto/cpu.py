@@ -56,10 +56,13 @@ def schedule(domain: Domain) -> str:
     return "rows"
 
 
+def _is_narrow(domain: Domain) -> bool:
+    return any(buffer.dtype.itemsize < 4 for buffer in domain.schedule.fusion.reads.values())
+
+
 def _lanes(domain: Domain, groups: Groups) -> int:
     """The vector loop's length. Narrow elements get twice as many lanes, and so do runs that fill them many times."""
-    is_narrow = any(buffer.dtype.itemsize < 4 for buffer in domain.schedule.fusion.reads.values())
-    run = size(groups(domain.leader)["run"])
+    is_narrow, run = _is_narrow(domain), size(groups(domain.leader)["run"])
     lanes = _LANES if not is_narrow and domain.guards.prefers(run, _SHORT_ROW - 1) else 2 * _LANES
     while lanes > 2 and domain.guards.prefers(run, lanes - 1):
         lanes //= 2
@@ -88,11 +91,25 @@ def _by_lanes(loops: Loops, lanes: Cut) -> list[Loops]:
     return found
 
 
+def _interleaved(domain: Domain) -> int:
+    """How many of the last dimensions hold pairs or fours, as `stack` on the last axis makes. Lanes run across them.
+
+    The compiler vectorises such short runs of wide elements well enough, unless they are joined from pieces.
+    """
+    dims, accesses = domain.dims(domain.leader, "outer"), domain.element_accesses
+    run = contiguous(dims, accesses)
+    if run == dims or domain.guards.resolve(size(run)) not in (2, 4):
+        return 0
+    gains = _is_narrow(domain) or any(access.when for access in accesses)
+    before = contiguous(dims[: -len(run)], accesses)
+    return len(run) if gains and not domain.guards.prefers(size(before), _LANES // 2 - 1) else 0
+
+
 def _pointwise(domain: Domain, caches: Caches) -> None:
     # Two stores that overwrite each other's operands need those loaded first.
     overwritten = sum(map(domain.schedule.fusion.overwrites, domain.schedule.fusion.writes))
     caches.keep([operand.node for operand in caches.operands() if overwritten > 1] + caches.shared(_WORTH_KEEPING))
-    groups = with_run(domain, "outer")
+    groups = with_run(domain, "outer", _interleaved(domain))
     lanes, length = _lanes(domain, groups), size(groups(domain.leader)["run"])
     # Where the length is static, the last iteration takes only the lanes that it needs.
     steps = ix.ceil_div(min(length, _TILE) if isinstance(length, int) else _TILE, lanes)

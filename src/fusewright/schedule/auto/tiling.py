@@ -143,11 +143,15 @@ def by_level(domain: Domain) -> Groups:
     return lambda stage: {level: domain.dims(stage, level) for level in LEVELS}
 
 
-def with_run(domain: Domain, level: Level) -> Groups:
-    """Groups by level, with a further group "run": the level's last dimensions that are contiguous in every access."""
+def with_run(domain: Domain, level: Level, joined: int = 0) -> Groups:
+    """Groups by level, with a further group "run": the level's last dimensions that are contiguous in every access.
+
+    The last `joined` dimensions are part of the run anyway.
+    """
     dims, others = domain.dims(domain.leader, level), []
     if not domain.keeps_order and all(domain.dims(stage, level) == dims for stage in domain.element_stages):
-        run = contiguous(dims, domain.element_accesses)
+        rest = dims[: len(dims) - joined]
+        run = [*contiguous(rest, domain.element_accesses), *dims[len(rest) :]]
         others = [dim for dim in dims if dim not in run]
 
     def groups(stage: Stage) -> dict[str, list[Dim]]:

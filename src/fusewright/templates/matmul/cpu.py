@@ -7,6 +7,7 @@ windows, multiply bytes, or give a row the same bits in any batch.
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,7 @@ from fusewright.kernel.logic import at_most, equal, less
 from fusewright.ops import casts
 from fusewright.schedule.inline import map_indices
 from fusewright.templates import microkernel as micro
+from fusewright.templates.dot_products import SIGNED_BYTES, DotProducts, format_of
 from fusewright.templates.epilogue import store_element
 from fusewright.templates.gemv.weights import distance, elements_at
 from fusewright.templates.interface import Configured
@@ -44,6 +46,8 @@ _K_STEP = 256
 _HEIGHT, _ROW_BYTES = 516, 1024
 #: The stride of a packed row of K, which avoids cache-set conflicts, and the rows of an M-major A packed at once.
 _LINE, _GROUP = _K_STEP + 16, 48
+#: Dot products are so quick that a narrower tile than this would spend much of its time on packing A again.
+_NARROWEST_FOR_DOTS = 128
 #: A packed weight's loop is unrolled over a word's fields, if their number is one of these.
 _FIELDS = (2, 4, 8, 16)
 
@@ -66,6 +70,10 @@ def _widest(problem: Problem) -> int:
     return _ROW_BYTES // (len(problem.b) * problem.accumulator_dtype.itemsize)
 
 
+def _dot_format(problem: Problem) -> int | None:
+    return format_of([x.dtype for x in (problem.a, *problem.b)])
+
+
 def configurations(problem: Problem, target: Target) -> list[CpuMatmul]:
     """The largest tiles of which each core gets a few. No result depends on them."""
     lengths = (ix.product(problem.batch), problem.rows, problem.columns)
@@ -73,7 +81,8 @@ def configurations(problem: Problem, target: Target) -> list[CpuMatmul]:
     height, cores = _HEIGHT, os.cpu_count() or 1
     least_rows, least_columns = micro.MOST_PANEL_ROWS, micro.MOST_PANEL_COLUMNS
     # With few rows the kernel waits for memory, which is faster when it touches few pages.
-    width = min(_widest(problem), max(least_columns, 1 << rows.bit_length()))
+    narrowest = _NARROWEST_FOR_DOTS if _dot_format(problem) else least_columns
+    width = min(_widest(problem), max(narrowest, 1 << rows.bit_length()))
     while batch * math.ceil(rows / height) * math.ceil(columns / width) < 4 * cores - 3 and height > 8 * least_rows:
         if width > least_columns and 2 * width > min(rows, height):
             width //= 2
@@ -172,6 +181,12 @@ class _Kernel:
         self.packed = kb.registers("packed_b", self.dtype, len(problem.b) * self.widest * _K_STEP)
         row_length = len(problem.b) * self.widest + 16
         self.accumulator = kb.registers("accumulator", problem.accumulator_dtype, _HEIGHT, row_length)
+        dot_format = _dot_format(problem)
+        self.dots = DotProducts(kb, dot_format) if dot_format else None
+        #: Where the rows of an operand go, if K is contiguous in it.
+        self.lines = self.strips
+        if dot_format == SIGNED_BYTES:
+            self.lines = kb.registers("bytes", dt.int8, micro.TRANSPOSED_ROWS * _LINE)
         self.a_transposed, self.b_transposed = (is_mn_major(x, problem.guards) for x in (problem.a, problem.b[0]))
         words = packed_words(problem.b[0], problem.guards) if problem.spec.grouped != "terms" else None
         if words:
@@ -180,7 +195,8 @@ class _Kernel:
         self.b = [self._operand(b, self.b_transposed, problem.columns, bool(words)) for b in problem.b]
 
     def _operand(self, value: Node, transposed: bool, extent: Index, is_packed: bool) -> _Runs:
-        value, guards = casts.cast(with_host_addresses(self.kb, [value])[0], self.dtype), self.problem.guards
+        dtype, guards = self.dtype if transposed else self.lines.dtype, self.problem.guards
+        value = casts.cast(with_host_addresses(self.kb, [value])[0], dtype)
         fixed, name, extent = ("k", "mn", extent) if transposed else ("mn", "k", self.problem.depth)
         values = _by_fields(value, name, extent, guards) if is_packed else [value]
         return _Runs(self.kb, values, fixed, name, extent // len(values), guards, len(values))
@@ -192,8 +208,11 @@ class _Kernel:
             depth = kb.let("k_count", kb.maximum(0, kb.minimum(_K_STEP, tile.k_end - k)))
             later = kb.let("k_count_next", kb.maximum(0, kb.minimum(_K_STEP, tile.k_end - k - _K_STEP)))
             kb.call(micro.QUEUE_CLEAR, self.queue)
+            if self.dots:
+                self.dots.begin(is_a=False)
             for which in range(len(self.b)):
                 self._pack_b(which, k, depth)
+                self._finish_b(which, depth)
             for top in kb.stepping("top", 0, self.rows, self.panel_rows):
                 self._strip(top, kb.let("strip", kb.minimum(self.panel_rows, self.rows - top)), k, depth, later)
             kb.assign(k, k + _K_STEP)
@@ -201,10 +220,11 @@ class _Kernel:
         return kb.program(self.scheduler.count)
 
     def _pack(self, operand: _Runs, fixed: Index, first: Index, count: Index, start: Index) -> None:
+        dest = self.lines if operand.fixed == "mn" else self.strips
         for i in operand.each(fixed, first, count):
             values = self.kb.evaluate("field", operand.in_loop) if operand.fields > 1 else operand.values
             for field, value in enumerate(values):
-                self.kb.store(self.strips[start + i * operand.fields + field], value)
+                self.kb.store(dest[start + i * operand.fields + field], value)
 
     def _queue(self, runs: _Runs, fixed: Index, first: Index, count: Index, only: Sequence[Node] | None = None) -> None:
         """Queues a prefetch for each cache line that a run will touch: in all of its reads, or `only` in these."""
@@ -248,7 +268,38 @@ class _Kernel:
                 self._pack(b, tile.column + clamped, k, depth, i * _LINE)
             panel = kb.let("panel", kb.divide(column, size))
             dest = self._in_panel(which, panel, 0, column - panel * size)
-            kb.call(micro.TRANSPOSE_INTO_PANEL, _LINE, dest, self.strips[0], depth)
+            if self.dots:
+                self.dots.group_rows(False, _LINE, self.strips[0], self.lines[0], together, depth)
+            kb.call(micro.TRANSPOSE_INTO_PANEL, _LINE, dest, self.strips[0], self._steps(depth))
+
+    def _steps(self, depth: Index) -> Index:
+        """How many steps the microkernel takes for so much of K."""
+        return self.dots.words(depth) if self.dots else depth
+
+    def _finish_b(self, which: int, depth: Index) -> None:
+        if not self.dots:
+            return
+        for panel in self.kb.serial("panel", self.panels):
+            if self.b_transposed:
+                self.dots.group_columns(False, 0, self._in_panel(which, panel, 0), self.panel_columns, depth)
+            self.dots.finish_panel(self._in_panel(which, panel, 0), depth)
+
+    def _pack_a(self, top: Index, strip: Index, k: Index, depth: Index) -> None:
+        kb, first, dots = self.kb, self.tile.row + top, self.dots
+        if self.a_transposed:
+            with kb.when(equal(top % _GROUP, 0)):
+                count = kb.let("group_rows", kb.minimum(_GROUP, self.rows - top))
+                for i in kb.serial("i", depth):
+                    self._pack(self.a, k + i, first, count, i * _GROUP)
+                if dots:
+                    dots.begin(is_a=True)
+                    dots.group_columns(True, _GROUP, self.strips[0], count, depth)
+            return
+        for i in kb.serial("i", strip):
+            self._pack(self.a, first + i, k, depth, i * _LINE)
+        if dots:
+            dots.begin(is_a=True)
+            dots.group_rows(True, _LINE, self.strips[0], self.lines[0], strip, depth)
 
     def _share(self, count: Index, first: Index, end: Index, total: Index) -> Iterator[Index]:
         """Loops over the part of `count` things that falls to the rows from `first` up to `end`, of `total`."""
@@ -275,14 +326,7 @@ class _Kernel:
 
     def _strip(self, top: Index, strip: Index, k: Index, depth: Index, later: Index) -> None:
         kb, tile, problem = self.kb, self.tile, self.problem
-        if self.a_transposed:
-            with kb.when(equal(top % _GROUP, 0)):
-                count = kb.let("group_rows", kb.minimum(_GROUP, self.rows - top))
-                for i in kb.serial("i", depth):
-                    self._pack(self.a, k + i, tile.row + top, count, i * _GROUP)
-        else:
-            for i in kb.serial("i", strip):
-                self._pack(self.a, tile.row + top + i, k, depth, i * _LINE)
+        self._pack_a(top, strip, k, depth)
         outputs = outputs_for(kb, problem.outputs)
         runs = _Runs(kb, scalars_of(outputs), "row", "column", problem.columns, problem.guards)
         outputs = with_scalars(outputs, runs.values)
@@ -292,14 +336,15 @@ class _Kernel:
             for i in kb.serial("i", strip):
                 self._queue(runs, tile.row + top + i, tile.column, self.columns, only=by_rows)
         self._queue_operands(top, strip, k, depth, later)
-        kb.call(micro.QUEUE_SPREAD, self.queue, len(self.b) * self.panels * depth)
+        kb.call(micro.QUEUE_SPREAD, self.queue, len(self.b) * self.panels * self._steps(depth))
         strides, a = (1, _GROUP) if self.a_transposed else (_LINE, 1), top % _GROUP if self.a_transposed else 0
         for which in range(len(self.b)):
             for panel in kb.serial("panel", self.panels):
                 first = self.accumulator[top, which * self.widest + panel * self.panel_columns]
                 operands = self.strips[a], self._in_panel(which, panel, 0), strip, depth
                 results = first, self.accumulator.strides[0], equal(k, tile.k_begin)
-                kb.call(micro.MULTIPLY_PANEL, *strides, *operands, *results, self.queue)
+                multiply = self.dots.multiply if self.dots else functools.partial(kb.call, micro.MULTIPLY_PANEL)
+                multiply(*strides, *operands, *results, self.queue)
         with kb.when(equal(later, 0)):
             for i in kb.serial("i", strip):
                 for j in runs.each(tile.row + top + i, tile.column, self.columns):

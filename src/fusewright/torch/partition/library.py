@@ -9,7 +9,7 @@ import math
 import torch
 from torch import fx
 
-from fusewright.backends.cpu import compiler
+from fusewright.backends.cpu import codegen, compiler
 from fusewright.ir.target import Target
 from fusewright.torch.fx_utils import named_arguments, packet
 from fusewright.torch.metadata import TensorMetadata, device_of, leaves
@@ -32,6 +32,8 @@ _CPU_LEAST_GROUP_ROWS = 3
 _CPU_MEMORY_BOUND_ROWS = 4
 #: Writing a packed weight out takes as long as multiplying about 100 rows by it. With this many, MKL may gain more.
 _CPU_MOST_PACKED_ROWS = 1024
+#: The same beside oneDNN, where both use dot-product instructions.
+_CPU_MOST_PACKED_BFLOAT16_ROWS = 256
 #: On the CPU, our kernels for these ops load single elements, and take 2 to 6 times as long as PyTorch's.
 _CPU_GATHERS = ("grid_sampler_2d", "grid_sampler_2d_backward", "col2im", "complex_multiply")
 #: On a GPU, ours take up to 1.8 times as long for these, which only an epilogue makes up for.
@@ -64,6 +66,8 @@ def _dequantizes_faster(a: TensorMetadata, target: Target) -> bool:
         return target.has_async_mma and is_16_bit
     if not device_of(a.device).backend.has_compiler():
         return False
+    if a.dtype == torch.bfloat16 and codegen.has_bfloat16_dot_products():
+        return a.shape[0] <= _CPU_MOST_PACKED_BFLOAT16_ROWS
     if is_16_bit:
         return not compiler.multiplies_bfloat16()
     return a.dtype == torch.float32 and (compiler.is_amd() or a.shape[0] <= _CPU_MOST_PACKED_ROWS)
