@@ -114,7 +114,7 @@ class Step:
             close(got[~right.isnan()], right[~right.isnan()], ROUGH, name)
             if name in self.padded:
                 assert (got[right.isnan()] == (-math.inf if name == "stats" else 0)).all(), name
-            elif name in OF_KEYS or ("q" not in self.padded and q.shape[2] > 16):
+            else:
                 assert (got[right.isnan()] == UNTOUCHED).all(), name
 
 
@@ -231,11 +231,11 @@ def test_addresses_are_not_read_past_the_last_sequence(device, size):
 @pytest.mark.parametrize(
     ("name", "values", "message"),
     [
-        ("v offsets", (0, 960, 480, 1440), "ragged offsets must"),
-        ("dO offsets", (0, 961, 1920, 2880), "ragged offsets must"),
-        ("dK offsets", (0, 640, 1280, 1984), "ragged offsets must"),
+        ("v offsets", (0, 960, 480, 1440), "or decrease"),
+        ("dO offsets", (0, 961, 1920, 2880), "must be whole tokens"),
+        ("dK offsets", (0, 640, 1280, 1984), "within their tensor's array"),
         ("seq_len_q", (10, -1, 10), r"must lie in \[0"),
-        ("seq_len_kv", (9, 11, 5), "between two ragged offsets"),
+        ("seq_len_kv", (9, 11, 5), "between two ragged offsets of [kv]"),
         ("seq_len_kv", (10, 10, 10), "max_total_seq_len_kv"),
     ],
 )
@@ -257,3 +257,16 @@ def test_the_plans_copy_no_operand_and_no_result(monkeypatch):
     # A token has a few table entries, and in the backward pass two floats for each head. One row of k has 512 bytes.
     assert step.graph(False).get_workspace_size() < 32 * tokens
     assert step.graph(True).get_workspace_size() < (64 + 8 * heads) * tokens
+
+
+@pytest.mark.parametrize("longest", [(40, 48), (12, 48)], ids=["packed", "padded"])
+@pytest.mark.parametrize("name", ["q", "o", "stats", "dQ", "dV"])
+def test_offsets_that_leave_a_sequence_too_few_rows_raise(name, longest):
+    step = Step("cpu", longest=longest)
+    step.fill((10, 10, 10), (10, 10, 10), gap=0)
+    step.arrays[f"{name} offsets"][1] //= 2
+    for is_backward in (False, True):
+        if name in (*INPUTS[is_backward], *OUTPUTS[is_backward]):
+            with pytest.raises(fw.OutOfRangeError, match="between two ragged offsets"):
+                step.run(is_backward)
+            assert all((step.arrays[x] == UNTOUCHED).all() for x in OUTPUTS[is_backward])

@@ -25,7 +25,7 @@ from fusewright.runtime.adapters.device import placed
 from fusewright.runtime.executable import Executable
 from fusewright.runtime.memory import EMULATOR, HOST, Device, Layout, concrete
 
-_WAY_OUT = "Save a plan for such a call too, with plan.save(path, also=[other_plan])."
+_WAY_OUT = "If the function takes such a call, save a plan for it too, with plan.save(path, also=[other_plan])."
 
 
 def _serves(executable: Executable, fit: _Fit, row_major: bool) -> bool:

@@ -62,11 +62,9 @@ class Packing:
         self._batch, _, self._longest, _ = operands[0].extents
         lengths = casts.convert(lengths, dt.int64)
         ok = (lengths >= 0) & (lengths <= number.wrap(self._longest))
-        ok = _require(ok, f"attention's {side}_lengths must lie in [0, the sequence's capacity].")
+        ok = _require(ok, f"seq_len_{side} must lie in [0, S].")
         tokens = self._batch * self._longest
         for found in (inputs[x.node] for x in operands if x.node in inputs):
-            fits = lengths <= views.reshape(found.layout.counts, -1)
-            ok = ok & _require(fits, f"seq_len_{side} must not exceed the tokens between two ragged offsets.")
             tokens = guards().minimum(tokens, found.memory.extents[0])
         self._tokens = guards().extent(tokens if total is None else guards().minimum(tokens, total))
         ends = scans.cumulative_sum(where(ok, lengths, 0), include_initial=True)

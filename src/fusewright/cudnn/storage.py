@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -47,6 +48,27 @@ class Ragged(NamedTuple):
     starts: Array  # in tokens
     counts: Array  # of the tokens up to the next offset, and S at most
     elements: Storage  # converts single values
+
+    def up_to(self, lengths: Array, what: str) -> Ragged:
+        """The same tensor with only this many tokens in each sequence. A call fails unless it has room for them."""
+        lengths = views.reshaped(casts.convert(lengths, dt.int64), self.counts.extents)
+        rule = f"a sequence's length must not exceed S, or the tokens between two ragged offsets of {what}."
+        fits = checked(lengths <= self.counts, Failure(OutOfRangeError, rule))
+        return self._replace(counts=el.where(fits, el.maximum(lengths, 0), 0))
+
+    def _places(self) -> tuple[Array, list[Array]]:
+        """Whether each element of the padded shape exists, and its coordinates in the array."""
+        dim = self.elements.form.dim
+        place = iota((1, 1, dim[2], 1), 2)
+        inside = place < self.counts
+        return inside, [views.expanded(el.where(inside, self.starts + place, 0), dim), iota(dim, 1), iota(dim, 3)]
+
+    def load(self, memory: Array) -> Array:
+        inside, at = self._places()
+        return self.elements.load(el.where(inside, indexing.gather(memory, at, self.elements.form.dim), False))
+
+    def store(self, x: Array, memory: Array) -> Array:
+        return Array(indexing.scatter(memory, self.elements.store(x, memory), *self._places()))
 
 
 def plain(form: Form, format: Format) -> Storage:
@@ -185,16 +207,12 @@ def ragged(storage: Storage, offsets: Array, multiplier: int, tokens: Index | No
     offsets = views.reshaped(offsets, (guards().extent(dim[0] + 1), 1, 1, 1))
     first, end = (views.sliced(offsets, 0, at, dim[0]) for at in (0, 1))
     start, count = first // step, el.minimum((end - first + step - 1) // step, number.wrap(dim[2]))
-    ok = (first >= 0) & (first <= end) & (start * step == first) & (start + count <= number.wrap(tokens))
-    rule = "ragged offsets must not decrease, must be whole tokens, and must stay within their tensor's array."
-    ok = checked(ok, Failure(OutOfRangeError, rule))
-    layout, place = Ragged(el.where(ok, start, 0), el.where(ok, count, 0), storage), iota((1, 1, dim[2], 1), 2)
-    inside = place < layout.counts
-    at = [views.expanded(el.where(inside, start + place, 0), dim), iota(dim, 1), iota(dim, 3)]
-    return Storage(
-        Form((tokens, *row.dim), (pitch, *row.stride)),
-        storage.dtype,
-        lambda x: storage.load(el.where(inside, indexing.gather(x, at, dim), False)),
-        lambda x, old: Array(indexing.scatter(old, storage.store(x, old), inside, at)),
-        layout,
-    )
+    rules = {
+        "must not be negative, or decrease.": (first >= 0) & (first <= end),
+        "must be whole tokens. They count elements, times any ragged_offset_multiplier.": start * step == first,
+        "must stay within their tensor's array.": start + count <= number.wrap(tokens),
+    }
+    checks = (checked(holds, Failure(OutOfRangeError, f"ragged offsets {rule}")) for rule, holds in rules.items())
+    ok = functools.reduce(el.logical_and, checks)
+    layout = Ragged(el.where(ok, start, 0), el.where(ok, count, 0), storage)
+    return Storage(Form((tokens, *row.dim), (pitch, *row.stride)), storage.dtype, layout.load, layout.store, layout)

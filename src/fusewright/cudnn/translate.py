@@ -74,6 +74,7 @@ class Output(NamedTuple):
     stride: tuple[Index, ...] | None
     blocks: Blocks | None = None  # if it holds the scales of blocks
     packed: tuple[Packing, Array] | None = None  # the same values with no padding, from which a ragged tensor is stored
+    lengths: Array | None = None  # of its sequences, beyond which a ragged tensor is not written
 
 
 class Scoring(NamedTuple):
@@ -396,10 +397,13 @@ class Call(Trace):
                 )
 
     def _stored(self, tensor: int, result: Output, stored: storage.Storage, memory: Array) -> Array:
-        if not (stored.ragged and result.packed):
+        if not stored.ragged or result.lengths is None:
             return stored.store(self.values[tensor], memory)
+        layout = stored.ragged.up_to(result.lengths, "an attention's output")
+        if not result.packed:
+            return layout.store(self.values[tensor], memory)
         packing, value = result.packed
-        return packing.store(stored.ragged, self.rounded(tensor, value), memory)
+        return packing.store(layout, self.rounded(tensor, value), memory)
 
     def finished(self) -> Translation:
         if not self.results:

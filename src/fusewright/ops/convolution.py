@@ -79,11 +79,14 @@ def _spec_and_shape(
     count, groups = len(x) - 2, _int_option("groups", options.groups, 1)
     strides = tuple(_int_option("stride", item, 1) for item in _for_each_axis("stride", options.stride, count))
     dilations = tuple(_int_option("dilation", item, 1) for item in _for_each_axis("dilation", options.dilation, count))
-    if not guards().equal(x[1], w[1] * groups) or not guards().equal(w[0], guards().quotient(w[0], groups) * groups):
+    if not guards().equal(x[1], w[1] * groups):
         raise ShapeError(
-            f"with groups={groups}, a weight of {guards().shown(w[0])} filters over {guards().shown(w[1])} channels "
-            f"does not suit an input of {guards().shown(x[1])} channels: the groups must divide both evenly."
+            f"the input has {guards().shown(x[1])} channels, and each filter {guards().shown(w[1])}. With "
+            f"groups={groups}, the input must have {guards().shown(w[1] * groups)}. A depthwise convolution has as "
+            "many groups as channels, and filters of one channel."
         )
+    if not guards().equal(w[0], guards().quotient(w[0], groups) * groups):
+        raise ShapeError(f"groups={groups} must divide the weight's {guards().shown(w[0])} filters evenly.")
     reaches = [(guards().fix(taps) - 1) * dilation + 1 for taps, dilation in zip(w[2:], dilations, strict=True)]
     paddings = _paddings(options.padding, x[2:], reaches, strides)
     slack = [n + sum(pair) - reach for n, pair, reach in zip(x[2:], paddings, reaches, strict=True)]

@@ -114,11 +114,12 @@ def _expanded_scale(name: str, scale: Any, shape: Sequence[Index], k_axis: int) 
         if scale.ndim == len(shape) and (count == 1 or (not is_k and guards().equal(count, length))):
             continue
         if not 2 <= len(given) <= len(shape) or not guards().equal(count, ix.ceil_div(length, SCALE_BLOCK)):
-            line, lines, form = ("row", "M", "M, 1") if k_axis == -1 else ("column", "N", "1, N")
+            line, each = ("row", (shape[-2], 1)) if k_axis == -1 else ("column", (1, shape[-1]))
+            blocks = [ix.ceil_div(n, SCALE_BLOCK) for n in shape[-2:]]
             raise ShapeError(
                 f"{name} has shape {described(given)}, for an operand of shape {described(shape)}. It must be one "
-                f"number, or one for each {line}, as [..., {form}]. Along {lines}, K or both, it may instead have one "
-                f"for each {SCALE_BLOCK} elements. For other scales, multiply the operand itself."
+                f"number, or one for each {line}, as {described(each)}. Either axis may instead have one for each "
+                f"{SCALE_BLOCK} elements, as in {described(blocks)}. For other scales, multiply the operand itself."
             )
         scale = _in_blocks(scale, axis, length)
     return views.expanded(scale, with_item(shape, len(shape) + k_axis, scale.extents[k_axis]), name)

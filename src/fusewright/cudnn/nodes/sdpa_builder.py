@@ -52,6 +52,8 @@ from fusewright.ops.trace import differentiated, guards
 
 #: (probability, seed, offset), or (mask, scale) which multiply the weights, or (mask, scale, inverse of the scale).
 _Dropout = tuple[float, Array, Array] | tuple[Array, Array] | tuple[Array, Array, Link] | None
+#: The inputs that have a row for each query, and for each key.
+_SIDES = {"q": ("q", "o", "dO", "stats"), "kv": ("k", "v")}
 
 
 class SdpaOptions(NamedTuple):
@@ -152,6 +154,7 @@ class SdpaBuilder:
             raise GraphError("sink_token must have dim [1, H, 1, 1].")
         self.sinks = None if sink is None else views.reshaped(sink, sink.extents[:2])
         (q, k, v), sequences = self._sequences(operands[:3])
+        self.lengths = {side: sequences[f"{side}_lengths"] for side in _SIDES}
         self.heads = q.extents[1]
         self.shape = [*q.extents[:3], None if "page_table" in sequences else k.extents[2]]
         scale, dropout = given.attn_scale, list[Any](given.dropout or (0.0, 0, 0))
@@ -234,10 +237,11 @@ class SdpaBuilder:
 
         Its side and the order of its axes are the operand `model`'s. By default it is row-major, on the queries' side.
         """
-        packing = self.packings.get("kv" if model in ("k", "v") else "q")
+        side = "kv" if model in ("k", "v") else "q"
+        packing = self.packings.get(side)
         value = packing.padded(x, fill) if packing else x
         found = self.call.ordered(value, model) if model else Output(value, strides.dense(value.extents).stride)
-        return found._replace(packed=(packing, x)) if packing else found
+        return found._replace(packed=(packing, x) if packing else None, lengths=self.lengths[side])
 
     def _lengths(self, side: str, batch: Index) -> Array | None:
         """The sequence lengths of side "q" or "kv", from either of their two forms."""
@@ -257,11 +261,22 @@ class SdpaBuilder:
             )
         return lengths
 
+    def _within_inputs(self, side: str, lengths: Array | None) -> Array | None:
+        """The lengths, which a call checks against the offsets of that side's ragged inputs."""
+        call = self.call
+        for name in (name for name in _SIDES[side] if call.operation.arguments.get(name) is not None):
+            is_paged = getattr(self.given, f"paged_attention_{name}_table", None) is not None
+            found = None if is_paged else call.ragged_inputs.get(call.values[call.operand(name)].node)
+            if found and lengths is not None and guards().equal(lengths.extents[0], found.layout.counts.extents[0]):
+                fitting = views.reshaped(found.layout.up_to(lengths, name).counts, lengths.extents)
+                lengths = where(lengths < 0, lengths, casts.convert(fitting, lengths.dtype))
+        return lengths
+
     def _sequences(self, operands: Sequence[Array]) -> tuple[list[Array], dict[str, Any]]:
         """The operands, and the options of `fw.attention` for sequence lengths and page tables."""
         given, (q, *others), found = self.given, operands, dict[str, Any]()
-        for side in ("q", "kv"):
-            found[f"{side}_lengths"] = self._lengths(side, q.extents[0])
+        for side in _SIDES:
+            found[f"{side}_lengths"] = self._within_inputs(side, self._lengths(side, q.extents[0]))
         paged = {name: getattr(given, name) for name in ("paged_attention_k_table", "paged_attention_v_table")}
         tables = [None if table is None else page_table_of(name, table) for name, table in paged.items()]
         if len(both := [table for table in tables if table is not None]) == 2:
