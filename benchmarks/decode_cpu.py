@@ -35,7 +35,6 @@ CONTENDERS = {
     "Inductor": {},
     "Inductor, frozen": {"options": {"freezing": True, "cpp_wrapper": True}},
     "fusewright": {"backend": "fusewright"},
-    "fusewright, reduce-overhead": {"backend": "fusewright", "mode": "reduce-overhead"},
 }
 
 
