@@ -143,6 +143,15 @@ def by_level(domain: Domain) -> Groups:
     return lambda stage: {level: domain.dims(stage, level) for level in LEVELS}
 
 
+def _before_common_run(domain: Domain, level: Level) -> list[Dim]:
+    """The dimensions before the shortest run, if the stages have dimensions of their own but of the same extents."""
+    dims = {stage: domain.dims(stage, level) for stage in domain.element_stages}
+    if len({tuple(dim.extent for dim in own) for own in dims.values()}) > 1:
+        return []
+    count = min(len(contiguous(own, domain.accesses[stage])) for stage, own in dims.items())
+    return [dim for own in dims.values() for dim in own[:-count]]
+
+
 def with_run(domain: Domain, level: Level, joined: int = 0) -> Groups:
     """Groups by level, with a further group "run": the level's last dimensions that are contiguous in every access.
 
@@ -153,6 +162,8 @@ def with_run(domain: Domain, level: Level, joined: int = 0) -> Groups:
         rest = dims[: len(dims) - joined]
         run = [*contiguous(rest, domain.element_accesses), *dims[len(rest) :]]
         others = [dim for dim in dims if dim not in run]
+    elif not domain.reductions and not joined:
+        others = _before_common_run(domain, level)
 
     def groups(stage: Stage) -> dict[str, list[Dim]]:
         run = [dim for dim in domain.dims(stage, level) if dim not in others]

@@ -1,4 +1,4 @@
-"""Pooling over the last axes. A result gathers its window, and a gradient gathers the windows that contain it."""
+"""Pooling over the last axes. A result reads its window, and a gradient gathers the windows that contain it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,9 +8,13 @@ from typing import Any
 from fusewright.ir import dtypes as dt
 from fusewright.ops import casts, views
 from fusewright.ops.array import Array
+from fusewright.ops.creation import full
 from fusewright.ops.elementwise import add, clip, fmod, isnan, maximum, minimum, where
 from fusewright.ops.windows import Taps, taps_of
-from fusewright.torch.lowering.registry import Result, Unsupported, lowers
+from fusewright.torch.lowering.registry import Op, Result, Unsupported, lowers
+
+#: On the CPU, gathers across several rows of wide elements beat masked and strided loads along rows shorter than this.
+_LEAST_MASKED_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -77,21 +81,48 @@ def _flat(places: Sequence[Array], windows: _Windows) -> Any:
     return total
 
 
-def _members(x: Array, windows: _Windows, may_repeat: bool = False) -> tuple[Taps, list[tuple[Array, Array, Array]]]:
+def _has_slices(op: Op, x: Array, windows: _Windows) -> bool:
+    """Whether to read each tap as a strided slice. A CPU's vector loads take those, but not a gather's elements."""
+    is_static, last = all(isinstance(length, int) for length in x.extents[-len(windows) :]), windows[-1]
+    if op.on_gpu or not is_static or not all(isinstance(axis, _Sliding) and axis.dilation == 1 for axis in windows):
+        return False
+    is_masked = isinstance(last, _Sliding) and last.stride > 1 and last.padding > 0
+    return not is_masked or x.dtype.bits < 32 or last.count >= _LEAST_MASKED_ROW
+
+
+def _slice(x: Array, windows: _Windows, offsets: Sequence[int], fill: Any) -> Array:
+    """One tap of each window, or `fill` where that lies outside x."""
+    starts, batch = [0] * (x.ndim - len(windows)), x.extents[: -len(windows)]
+    for axis, (window, offset) in enumerate(zip(windows, offsets, strict=True), len(batch)):
+        assert isinstance(window, _Sliding)
+        first = offset - window.padding
+        skipped = max(0, -(first // window.stride))
+        end = min(window.count, (window.length - 1 - first) // window.stride + 1)
+        count = max(0, end - skipped)
+        x = views.sliced(x, axis, first + skipped * window.stride if count else 0, count, window.stride)
+        starts.append(skipped)
+    return views.padded(x, starts, full((*batch, *(window.count for window in windows)), fill, dtype=x.dtype))
+
+
+def _members(
+    op: Op, x: Array, windows: _Windows, neutral: Any, may_repeat: bool = False
+) -> tuple[Taps, list[tuple[Array, Array, Array]]]:
     """For each tap: the element, whether it is inside the window, and its flat index.
 
-    With `may_repeat`, a tap outside takes the window's nearest element instead, which needs no mask.
+    A tap outside needs no mask if it is `neutral`, or if it `may_repeat` the window's nearest element.
     """
     taps, found = taps_of(x, [axis.count for axis in windows], [axis.taps for axis in windows]), []
+    has_slices = not taps.spare and _has_slices(op, x, windows)
     for offsets in taps.offsets:
         places, inside = [], casts.convert(True, dt.bool_)
         for axis, window, offset in zip(windows, taps.own, offsets, strict=True):
             start, stop = axis.span(window)
             place, stop = start + offset * axis.dilation, minimum(stop, axis.length)
             places.append(clip(place, 0, stop - 1))
-            if not (may_repeat and axis.dilation == 1):
+            if not has_slices and not (may_repeat and axis.dilation == 1):
                 inside = inside & ((place >= 0) & (place < stop))
-        found.append((casts.widen(taps.read(x, places)), inside, _flat(places, windows)))
+        element = _slice(x, windows, offsets, neutral) if has_slices else taps.read(x, places)
+        found.append((casts.widen(element), inside, _flat(places, windows)))
     return taps, found
 
 
@@ -107,16 +138,16 @@ def _sum_over_windows(g: Array, windows: _Windows, share: Callable[[Taps, list[A
     return taps.result(taps.fold(add, found))
 
 
-def _maximum(x: Array, windows: _Windows) -> Result:
+def _maximum(op: Op, x: Array, windows: _Windows) -> Result:
     """The index is that of the last NaN, or else of the first greatest element."""
-    taps, members = _members(x, windows, may_repeat=True)
+    least, beyond = dt.limits(dt.compute_dtype(x.dtype))[0], math.prod(axis.length for axis in windows)
+    taps, members = _members(op, x, windows, least, may_repeat=True)
     if not taps.spare and all(axis.dilation == 1 for axis in windows):
         (best, _, index), *others = members
         for value, _, place in others:
             wins = (value > best) | isnan(value)
             best, index = where(wins, value, best), where(wins, place, index)
         return best, views.expanded(index, taps.shape)
-    least, beyond = dt.limits(dt.compute_dtype(x.dtype))[0], math.prod(axis.length for axis in windows)
     best = taps.fold(maximum, [where(inside, value, least) for value, inside, _ in members])
     ranks = [
         where(inside & isnan(value), -1 - place, where(inside & (value == best), place, beyond))
@@ -141,8 +172,8 @@ def _divisor(windows: _Windows, chosen: Sequence[Array], counts_padding: bool, o
     return override or math.prod(sizes)
 
 
-def _average(x: Array, windows: _Windows, counts_padding: bool = True, override: int | None = None) -> Result:
-    taps, members = _members(x, windows)
+def _average(op: Op, x: Array, windows: _Windows, counts_padding: bool = True, override: int | None = None) -> Result:
+    taps, members = _members(op, x, windows, 0)
     total = taps.fold(add, [where(inside, value, 0) for value, inside, _ in members])
     divisor = _divisor(windows, taps.own, counts_padding, override)
     return taps.result(total / divisor if x.dtype.kind == "f" else (total - fmod(total, divisor)) // divisor)
@@ -168,17 +199,17 @@ def _register(rank: int) -> None:
         return [_Adaptive(length, count) for length, count in zip(x.shape[-rank:], counts, strict=True)]
 
     lowerings: dict[str, Callable[..., Result]] = {
-        "max_pool{}d_with_indices": lambda _, x, *options: _maximum(x, sliding(x, *options)),
+        "max_pool{}d_with_indices": lambda op, x, *options: _maximum(op, x, sliding(x, *options)),
         "max_pool{}d_with_indices_backward": lambda _, g, x, *rest: _maximum_backward(
             g, rest[5], sliding(x, *rest[:5])
         ),
-        "adaptive_max_pool{}d": lambda _, x, counts: _maximum(x, adaptive(x, counts)),
+        "adaptive_max_pool{}d": lambda op, x, counts: _maximum(op, x, adaptive(x, counts)),
         "adaptive_max_pool{}d_backward": lambda _, g, x, at: _maximum_backward(g, at, adaptive(x, g.shape[-rank:])),
-        "avg_pool{}d": lambda _, x, *rest: _average(x, sliding(x, *rest[:3], 1, rest[3]), *rest[4:]),
+        "avg_pool{}d": lambda op, x, *rest: _average(op, x, sliding(x, *rest[:3], 1, rest[3]), *rest[4:]),
         "avg_pool{}d_backward": lambda _, g, x, *rest: _average_backward(
             g, sliding(x, *rest[:3], 1, rest[3]), *rest[4:]
         ),
-        "_adaptive_avg_pool{}d": lambda _, x, counts: _average(x, adaptive(x, counts)),
+        "_adaptive_avg_pool{}d": lambda op, x, counts: _average(op, x, adaptive(x, counts)),
         "_adaptive_avg_pool{}d_backward": lambda _, g, x: _average_backward(g, adaptive(x, g.shape[-rank:])),
     }
     for name, lowering in lowerings.items():

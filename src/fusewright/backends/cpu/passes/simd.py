@@ -41,6 +41,8 @@ from fusewright.schedule.inline import map_indices
 _REGISTER_LANES, _FEWEST_LANES = 16, 8
 #: A vector loop with more roundings than this stays whole, since each new loop adds to the compile time.
 _MOST_ROUNDINGS = 8
+#: With more guarded strided loads than this, a loop does enough work to gain from taking them out of it.
+_MOST_STRIDED = 2
 _HALVES = (dt.float16, dt.bfloat16)
 
 #: Makes a new private vector, with an element for each lane of a loop.
@@ -83,6 +85,13 @@ def _is_unmaskable(read: Node) -> TypeGuard[Element]:
     return isinstance(read, Read) and bool(read.when) and read.source.space == "global" and read.dtype.itemsize < 4
 
 
+def _is_guarded_stride(read: Node, loop: For) -> bool:
+    """No CPU can mask a strided load, so a compiler would take the whole loop's lanes one by one."""
+    if not isinstance(read, Read) or read.args or loop.name not in ix.names(*read.when):
+        return False
+    return ix.slope(read.at[0], loop.name) not in (None, -1, 0, 1)
+
+
 def _is_run(read: Node, loop: For, windowed: bool = False) -> TypeGuard[Element]:
     """Whether the lanes take neighbouring elements: all of them, or if `windowed` some narrow ones."""
     if not isinstance(read, Read) or read.dtype.kind == "t" or varying(read.args, loop.name):
@@ -105,7 +114,9 @@ def _by_pieces(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[
     A piece that may end inside a vector is left to the compiler, if that can mask the loads.
     """
     nodes, per_lane = toposort([store.value]), varying([store.value], loop.name)
-    users, masks_loads = Counter(arg for node in nodes for arg in node.args), not any(map(_is_unmaskable, per_lane))
+    users = Counter(arg for node in nodes for arg in node.args)
+    strided = sum(_is_guarded_stride(node, loop) for node in per_lane)
+    masks_loads = strided <= _MOST_STRIDED and not any(map(_is_unmaskable, per_lane))
     staged, steps = dict[Node, Element](), list[Statement]()
 
     def filled(dest: Element, value: Node, known: Sequence[ix.Index] = ()) -> For:
