@@ -27,13 +27,6 @@ INLINE void fw_prefetch_near(const void* address) {
 #endif
 }
 
-// AMD's hardware prefetcher follows prefetches and plain loads, but not masked ones.
-INLINE void fw_train_prefetcher(const void* address) {
-#if __SSE4A__ && __AVX512BW__
-  __builtin_prefetch(address);
-#endif
-}
-
 INLINE i64 fw_fewer(i64 a, i64 b) { return a < b ? a : b; }
 
 INLINE i64 fw_more(i64 a, i64 b) { return a > b ? a : b; }
@@ -53,8 +46,20 @@ constexpr int fw_piece(int bytes) {
 
 INLINE u64 fw_first(i64 bits) { return bits >= 64 ? ~0ull : bits <= 0 ? 0 : (1ull << bits) - 1; }
 
-// Lanes beside the live ones take zero. Without masked loads, they take what lies there in memory on the same page.
+// Lanes beside the live ones take whatever lies there in memory, or zero where that may be another page.
 template <int N, class T> INLINE void fw_load_live(T* to, const T* from, i64 start, i64 end) {
+  if (start < end && __builtin_expect((u64)from % 4096 + N * sizeof(T) <= 4096 || end - start == N, true)) {
+    #pragma omp simd
+    for (int n = 0; n < N; ++n) to[n] = from[n];
+  } else {
+    #pragma omp simd
+    for (int n = 0; n < N; ++n) to[n] = 0;
+    if (start < end) __builtin_memcpy(to + start, from + start, (end - start) * sizeof(T));
+  }
+}
+
+// The same with no branch, by masked loads. On AMD's cores those are slow if they miss the cache.
+template <int N, class T> INLINE void fw_load_cached_live(T* to, const T* from, i64 start, i64 end) {
   constexpr int size = sizeof(T), piece = fw_piece(N * size);
   if constexpr (piece > 0) {
     typedef typename fw_register<piece>::bytes bytes;
@@ -63,13 +68,8 @@ template <int N, class T> INLINE void fw_load_live(T* to, const T* from, i64 sta
       const u64 live = fw_first(end * size - n * piece) & ~fw_first(start * size - n * piece);
       asm("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(((bytes*)to)[n]) : "m"(((const bytes*)from)[n]), "Yk"(live));
     }
-  } else if (start < end && __builtin_expect((u64)from % 4096 + N * sizeof(T) <= 4096 || end - start == N, true)) {
-    #pragma omp simd
-    for (int n = 0; n < N; ++n) to[n] = from[n];
   } else {
-    #pragma omp simd
-    for (int n = 0; n < N; ++n) to[n] = 0;
-    if (start < end) __builtin_memcpy(to + start, from + start, (end - start) * sizeof(T));
+    fw_load_live<N>(to, from, start, end);
   }
 }
 
@@ -92,29 +92,35 @@ template <int N, class T> INLINE void fw_store_live(T* to, const T* from, i64, i
   }
 }
 
-// The registers that convert N elements between float16 and float32.
-template <int N> struct fw_halves {
-  static constexpr int each = fw_piece(N * 4) == 64 ? 16 : 8, count = N / each;
-  typedef typename fw_register<each * 4>::bytes wide;
-  typedef typename fw_register<each * 2>::bytes narrow;
-};
+// How many of N elements one instruction converts between float16 and float32.
+constexpr int fw_halves(int count) { return fw_piece(count * 4) == 64 ? 16 : 8; }
 
 template <int N> INLINE void fw_widen_float16(float* to, const u16* from) {
 #if __F16C__
-  typedef fw_halves<N> halves;
-  for (int n = 0; n < halves::count; ++n)
-    asm("vcvtph2ps %1, %0" : "=x"(((typename halves::wide*)to)[n]) : "x"(((const typename halves::narrow*)from)[n]));
+  constexpr int each = fw_halves(N);
+  UNROLLED
+  for (int n = 0; n < N; n += each) fw_store_vector(to + n, fw_vector_from_float16(fw_load_vector<u16, each>(from + n)));
 #else
   #pragma omp simd
   for (int n = 0; n < N; ++n) to[n] = fw_from_float16(from[n]);
 #endif
 }
 
+// Two results are joined in a register. A load of a whole register from two stores would wait until they retire.
 template <int N> INLINE void fw_narrow_float16(u16* to, const float* from) {
 #if __F16C__
-  typedef fw_halves<N> halves;
-  for (int n = 0; n < halves::count; ++n)
-    asm("vcvtps2ph $0, %1, %0" : "=x"(((typename halves::narrow*)to)[n]) : "x"(((const typename halves::wide*)from)[n]));
+  constexpr int each = fw_halves(N);
+  UNROLLED
+  for (int n = 0; n < N; n += 2 * each) {
+    fw_vector<u16, each> low, high;
+    fw_vector<u16, 2 * each> pair;
+    asm("vcvtps2ph $0, %1, %0" : "=x"(low) : "x"(fw_load_vector<float, each>(from + n)));
+    if (n + each == N) return fw_store_vector(to + n, low);
+    asm("vcvtps2ph $0, %1, %0" : "=x"(high) : "x"(fw_load_vector<float, each>(from + n + each)));
+    if constexpr (each == 16) asm("vinserti64x4 $1, %2, %g1, %0" : "=v"(pair) : "v"(low), "v"(high));
+    else asm("vinsertf128 $1, %2, %t1, %0" : "=x"(pair) : "x"(low), "x"(high));
+    fw_store_vector(to + n, pair);
+  }
 #else
   #pragma omp simd
   for (int n = 0; n < N; ++n) to[n] = fw_to_float16(from[n]);
@@ -123,13 +129,9 @@ template <int N> INLINE void fw_narrow_float16(u16* to, const float* from) {
 
 template <int N> INLINE void fw_round_lanes_float16(float* to, const float* from) {
 #if __F16C__
-  typedef fw_halves<N> halves;
+  constexpr int each = fw_halves(N);
   UNROLLED
-  for (int n = 0; n < halves::count; ++n) {
-    typename halves::narrow narrow;
-    asm("vcvtps2ph $0, %1, %0" : "=x"(narrow) : "x"(((const typename halves::wide*)from)[n]));
-    asm("vcvtph2ps %1, %0" : "=x"(((typename halves::wide*)to)[n]) : "x"(narrow));
-  }
+  for (int n = 0; n < N; n += each) fw_store_vector(to + n, fw_vector_round_float16(fw_load_vector<float, each>(from + n)));
 #else
   #pragma omp simd
   for (int n = 0; n < N; ++n) to[n] = fw_round_float16(from[n]);

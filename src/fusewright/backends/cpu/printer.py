@@ -81,8 +81,13 @@ class CpuPrinter(VectorPrinter):
         return {buffer: f"streams{number}" for number, buffer in enumerate(results)}
 
     @functools.cached_property
-    def prefetches(self) -> bool:
-        return any(isinstance(statement, Prefetch) for statement in self.statements)
+    def prefetched(self) -> set[Buffer]:
+        return {statement.source.source for statement in self.statements if isinstance(statement, Prefetch)}
+
+    def is_cached(self, read: Element) -> bool:
+        """Whether the kernel prefetches the element, or prefetches others and reads this one in every block."""
+        is_weight = not read.args and ix.names(*read.at).isdisjoint(BLOCKS.values())
+        return read.source in self.prefetched or (is_weight and bool(self.prefetched))
 
     def expression(self, node: Node, names: dict[Node, str]) -> str:
         if isinstance(node, UncheckedRound):
@@ -161,8 +166,8 @@ class CpuPrinter(VectorPrinter):
                     arguments.append(self.streams(dest))
                 if live is not None:
                     arguments += self.extreme(live.starts, "more"), self.extreme(live.ends, "fewer")
-                if how == "load_live" and not self.prefetches:
-                    self.emit(f"fw_train_prefetcher({arguments[1]});")
+                if how == "load_live" and self.is_cached(source):
+                    how = "load_cached_live"
                 self.emit(f"fw_{how}<{count}>({', '.join(arguments)});")
             case Prefetch(source) if source.source in self.streamed or isinstance(statement, NearPrefetch):
                 line = f"fw_prefetch{'_near' * isinstance(statement, NearPrefetch)}(&{self.place(source)});"
