@@ -178,6 +178,19 @@ template <int N> INLINE void fw_narrow_bfloat16(u16* to, const float* from) {
   for (int n = 0; n < N; ++n) to[n] = fw_to_bfloat16(from[n]);
 }
 
+// Encodes in lanes of 32 bits, and narrows those last. A compiler would size its registers by the bytes.
+template <int N, u8 ENCODE(float)> INLINE void fw_narrow_to_bytes(u8* to, const float* from) {
+  u32 codes[N];
+  #pragma omp simd
+  for (int n = 0; n < N; ++n) codes[n] = ENCODE(from[n]);
+  #pragma omp simd
+  for (int n = 0; n < N; ++n) to[n] = codes[n];
+}
+
+template <int N> INLINE void fw_narrow_float8_e4m3fn(u8* to, const float* from) { fw_narrow_to_bytes<N, fw_to_float8_e4m3fn>(to, from); }
+
+template <int N> INLINE void fw_narrow_float8_e5m2(u8* to, const float* from) { fw_narrow_to_bytes<N, fw_to_float8_e5m2>(to, from); }
+
 // Whether a kernel's arrays would push its result out of the cache anyway. A small result is never worth a trip to
 // memory, and neither is one on new pages, which the system clears in the cache.
 extern "C" int mincore(u64 page, u64 bytes, u8* resident);

@@ -189,22 +189,34 @@ def _kept_steps(domain: Domain, caches: Caches, groups: Groups, lanes: Cut) -> C
     return Cut("run", "serial", power_of_two(domain.about(steps, _PIECE)))
 
 
+def _short_lanes(domain: Domain, groups: Groups) -> Cut:
+    """The vector loop of a short row. Fewer lanes take less work to combine."""
+    most = _LANES // 2 if domain.guards.prefers(size(groups(domain.leader)["run"]), 2 * _LANES - 1) else _LANES
+    return Cut("run", "vector", min(most, _lanes(domain, groups)))
+
+
+def _lanes_across(loops: Loops, rows: Cut) -> None:
+    """Makes the rows a stage's vector loop, if it has none and keeps a result for each."""
+    if (rows,) not in loops.keys or loops.stage.nest.loops[loops.position(rows)].kind == "reduction":
+        return
+    if (last := loops.stage.nest.loops[-1]).binding != "vector":
+        if last.kind == "reduction":
+            loops.schedule.parallelize(loops.stage, -1, "unroll")
+        loops.schedule.parallelize(loops.bind([rows]).stage, -1, "vector")
+
+
 def _short_rows(domain: Domain, caches: Caches) -> None:
     """Each stage takes all of a block's rows in turn. Where little is left of each, the lanes run across them."""
     groups = with_run(domain, "inner")
-    most = _LANES // 2 if domain.guards.prefers(size(groups(domain.leader)["run"]), 2 * _LANES - 1) else _LANES
     are_shortest = domain.guards.prefers(domain.extent(domain.leader, "inner"), 2 * _LANES - 1)
     rows = Cut("outer", "serial", _LANES if are_shortest else _SHORT_ROWS)
-    lanes = Cut("run", "vector", min(most, _lanes(domain, groups)))
+    lanes = _short_lanes(domain, groups)
     steps = _kept_steps(domain, caches, groups, lanes)
     caches.keep_statistics()
     tile = [Cut("outer", "block.x"), rows, Cut("inner", "serial"), steps, lanes]
     for loops in tiling.tile_stages(domain, tile, groups=groups):
         _by_lanes(loops, lanes)
-        if (rows,) in loops.keys and (last := loops.stage.nest.loops[-1]).binding != "vector":
-            if last.kind == "reduction":
-                loops.schedule.parallelize(loops.stage, -1, "unroll")
-            loops.schedule.parallelize(loops.bind([rows]).stage, -1, "vector")
+        _lanes_across(loops, rows)
 
 
 def _rows(domain: Domain, caches: Caches) -> None:
@@ -212,12 +224,15 @@ def _rows(domain: Domain, caches: Caches) -> None:
     groups, guards, leader = with_run(domain, "inner"), domain.guards, domain.leader
     lanes, rows = Cut("run", "vector", _lanes(domain, groups)), domain.extent(leader, "outer")
     length, block = domain.extent(leader, "middle", "inner"), Cut("outer", "block.x")
-    drifts = _drifts(domain)
+    if domain.dims(leader, "middle") and guards.prefers(domain.extent(leader, "inner"), _SHORT_ROW):
+        lanes = _short_lanes(domain, groups)
+    drifts, middle = _drifts(domain), None
     is_whole = guards.prefers(length, 2 * _PIECE * _LANES if drifts else _IN_CACHE)
     is_whole = is_whole or (not drifts and (domain.keeps_order or not guards.prefers(rows, _BLOCKS // 4)))
     if is_whole:
         steps, pieces = _kept_steps(domain, caches, groups, lanes), guards.room(domain.extent(leader, "middle"))
-        tile = [block, Cut("middle", "serial", pieces), Cut("inner", "serial"), steps, lanes]
+        middle = Cut("middle", "serial", pieces)
+        tile = [block, middle, Cut("inner", "serial"), steps, lanes]
         nests = tiling.tile_stages(domain, tile, groups=groups)
     elif domain.dims(leader, "middle"):
         raise ScheduleError(f"too few threads would share the work of the {leader}.")
@@ -232,6 +247,8 @@ def _rows(domain: Domain, caches: Caches) -> None:
         nests = tiling.tile_in_parts(domain, tile, _finishing(1), groups)
     for loops in nests:
         _by_lanes(loops, lanes)
+        if middle and (middle.extent or 1) >= _SHORT_ROWS:
+            _lanes_across(loops, middle)
 
 
 def _with_column_sums(domain: Domain) -> None:

@@ -44,6 +44,7 @@ _MOST_ROUNDINGS = 8
 #: With more guarded strided loads than this, a loop does enough work to gain from taking them out of it.
 _MOST_STRIDED = 2
 _HALVES = (dt.float16, dt.bfloat16)
+_FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
 
 #: Makes a new private vector, with an element for each lane of a loop.
 Lanes = Callable[[For, dt.DType], Element]
@@ -244,7 +245,8 @@ def _convert(loop: For, masks: Masks, store: Store, lanes: Lanes) -> Sequence[St
             wide[node] = private = lanes(loop, node.dtype)
             before.append(_transfer(f"widen_{half.dtype}", private, half, loop))
     dest, value, after = store.dest, replaced([store.value], wide)[store.value], []
-    if isinstance(value, Cast) and value.dtype in _HALVES and _is_run(dest, loop):
+    lacks_bytes = value.dtype in _FLOAT8 and ix.content(loop.extent) < CPU_LINE_BYTES  # too few to fill a register
+    if isinstance(value, Cast) and (value.dtype in _HALVES or lacks_bytes) and _is_run(dest, loop):
         dest, value = lanes(loop, dt.float32), value.args[0]
         after = [_transfer(f"narrow_{store.dest.dtype}", store.dest, dest, loop)]
     return [*before, replace(loop, body=(Store(dest, value),)), *after]
