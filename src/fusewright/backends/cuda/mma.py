@@ -25,7 +25,8 @@ def _operand(request: MmaRequest) -> Layout:
     per_word = 32 // request.dtypes[0].bits
     if request.dtypes[0] is dt.float64:
         return Layout((Mode(4, "column", 1), _QUADS), (_LOWER_ROWS,))
-    if per_word == 1 and request.is_chained:  # any order of K will do if A and B agree, so take the accumulator's
+    # Any order of K will do if A and B agree. The accumulator's also puts transposed loads in distinct banks.
+    if per_word == 1 and (request.is_chained or all(request.transposed)):
         return Layout(_ACCUMULATOR.lanes, (_LOWER_ROWS, Mode(2, "column", 1)))
     in_word = (Mode(per_word, "column", 1),) if per_word > 1 else ()
     return Layout((Mode(4, "column", per_word), _QUADS), (*in_word, _LOWER_ROWS, Mode(2, "column", 4 * per_word)))

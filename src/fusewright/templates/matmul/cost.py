@@ -19,8 +19,8 @@ _MEGAHERTZ, _BYTES_A_MICROSECOND, _LAUNCH_MICROSECONDS = 1700, 2.9e6, 2.2
 #: The accumulator elements for which MMAs finish a stage in each cycle.
 _ASYNC_RATE = 32
 _SYNC_RATE, _FLOAT64_RATE, _WIDENED_RATE, _SIMT_RATE = 20, 8, 4, 3
-#: What is left of a warp's speed when it loads TF32 fragments one element at a time.
-_TRANSPOSED_TF32_SPEED = 0.8
+#: The weight of a warp's own loads of its fragments, and that of TF32's when it loads one element at a time.
+_FRAGMENT_LOADS, _TRANSPOSED_TF32_LOADS = 12, 24
 #: The cycles in which the producer's threads load one line of 128 bytes.
 _LINE_CYCLES = {"async copy": 2.7, "dequantized": 4.5, "computed": 14}
 #: A producer thread has registers for the addresses of this many async copies.
@@ -52,7 +52,7 @@ def _tma_line_cycles(alignment: int, is_streamed: bool, share: float) -> float:
 
 def _loading_cycles(shape: Shape, tile: TileConfig, share: float) -> float:
     (below, beside), (of_a, of_b), columns = tile.cluster_shape, shape.alignments, config.loaded_columns(shape, tile)
-    if columns != tile.columns:  # every other tile starts in the middle of a line
+    if columns != tile.columns < shape.columns:  # every other tile starts in the middle of a line
         of_b = min(of_b, LINE_BYTES // 2)
     sides = (tile.rows, shape.rows, beside, of_a), (columns, shape.columns * shape.matmuls, below, of_b)
     larger = max(sides, key=lambda side: (side[1] - 1).bit_length())  # coarse, so that close sizes share a kernel
@@ -71,16 +71,16 @@ def _loading_cycles(shape: Shape, tile: TileConfig, share: float) -> float:
 def _warp_rate(shape: Shape) -> float:
     if shape.mma == "simt" or shape.is_widened:
         return _WIDENED_RATE if shape.is_widened else _SIMT_RATE
-    if shape.dtype is dt.float64:
-        return _FLOAT64_RATE
-    return _SYNC_RATE * (_TRANSPOSED_TF32_SPEED if shape.transposes and shape.dtype is dt.float32 else 1)
+    return _FLOAT64_RATE if shape.dtype is dt.float64 else _SYNC_RATE
 
 
 def _step_cycles(shape: Shape, tile: TileConfig, waves: float, share: float, target: Target) -> float:
     """The cycles for one stage. `share` of the SMs are busy, which lowers the clock."""
     area, loading = tile.rows * tile.columns, _loading_cycles(shape, tile, share)
-    if shape.mma != "async":  # a warp's own loads of its operands weigh on it
-        overhead = (1 + 12 * (1 / tile.width + 1 / (16 * tile.blocks))) * (1 if tile.consumers > 1 else 1.25)
+    if shape.mma != "async":
+        is_tf32 = shape.dtype is dt.float32 and shape.mma == "sync" and not shape.is_widened
+        loads = _TRANSPOSED_TF32_LOADS if is_tf32 and shape.transposes else _FRAGMENT_LOADS
+        overhead = (1 + loads * (1 / tile.width + 1 / (16 * tile.blocks))) * (1 if tile.consumers > 1 else 1.25)
         return _either(area / _warp_rate(shape) * overhead, loading)
     multiplying = area / _ASYNC_RATE * (0.58 + 0.28 * share) * (_ONE_CONSUMER if tile.consumers == 1 else 1)
     if tile.cluster > 1 and (tile.consumers == 1 or (tile.is_ping_pong and waves == 1)):
