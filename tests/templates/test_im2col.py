@@ -5,7 +5,8 @@ import pytest
 
 import fusewright as fw
 from fusewright.passes import implicit_gemm
-from tests.support import bfloat16, cuda_plan, e4m3
+from fusewright.templates.matmul import cost
+from tests.support import bfloat16, cuda_plan, e4m3, to_device
 from tests.templates.matmul_support import WITH_TMA, assert_product, multiplied, operand, wide
 from tests.templates.test_conv import expected, stored
 
@@ -57,3 +58,14 @@ def test_the_convolution_and_both_gradients_with_im2col_loads(machine, case, alw
     function, *arrays = check_all_three(machine, *CASES[case])
     maps = [x for kernel in cuda_plan(function, *arrays).kernels for x in kernel._code.maps]
     assert any(x.is_im2col for x in maps)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_taps_are_the_inner_loop_unless_the_plan_is_batch_invariant(machine, stride, always_pads, monkeypatch):
+    """With a stride, the data gradient also skips taps."""
+    monkeypatch.setattr(cost, "split_k_for", lambda *_: 1)
+    options = {"stride": stride, "padding": 1}
+    function, *arrays = check_all_three(machine, (2, 192, 5, 6), (104, 192, 3, 3), half, True, options)
+    for is_invariant, count in ((False, 2), (True, 0)):
+        kernels = fw.jit(function, batch_invariant=is_invariant).plan(*(to_device(x, machine) for x in arrays)).kernels
+        assert sum("first_channel" in kernel.source for kernel in kernels) == count

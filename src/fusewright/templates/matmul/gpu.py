@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.backends.generate import code_generator
 from fusewright.ir import dtypes as dt
@@ -47,6 +47,12 @@ class GpuMatmul(Configured):
     tile: TileConfig
     loaders: tuple[Loader, ...]  # A's, then those of B
     epilogue: Epilogue
+    channels: Index | None = None  # in each tap of a convolution's K, if the taps are the inner loop
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Only TMA's loop has the taps inside, and another batch might load in another way."""
+        return self.channels is None
 
     @property
     def pattern(self) -> str:
@@ -73,6 +79,16 @@ def _atom(problem: Problem, loaders: Sequence[Loader], columns: int, target: Tar
     return mma.simt_atom(target.warp_size) if kind == "simt" else code_generator(target).mma_atom(request, target)
 
 
+def _channels_in_a_tap(problem: Problem, loaders: Sequence[Loader]) -> Index | None:
+    """If TMA loads windows whose K is several taps of several steps each."""
+    windows = [x.boxes for x in loaders if x.boxes and x.boxes.offsets and not x.transposed]
+    if not windows or problem.spec.split_k > 1 or any(loader.kind != "tma" for loader in loaders):
+        return None
+    channels, k_step = windows[0].run, LINE_BYTES // problem.a.dtype.itemsize
+    has_several = k_step < problem.guards.value(channels) < problem.guards.value(problem.depth)
+    return channels if has_several and ix.content(channels) % k_step == 0 else None
+
+
 def configurations(problem: Problem, target: Target) -> list[GpuMatmul]:
     guards, batch, rows, columns, depth = problem.guards, problem.batch, problem.rows, problem.columns, problem.depth
     loaders = loaders_for([problem.a], False, (*batch, rows, depth), problem.spec, guards, target)
@@ -91,7 +107,9 @@ def configurations(problem: Problem, target: Target) -> list[GpuMatmul]:
         reduction_registers=held_registers(epilogue.outputs, epilogue.width),
         columns_per_scale=columns_per_scale(problem),
     )
-    return [GpuMatmul(problem, target, shape, tile, loaders, epilogue) for tile in cost.ranked(shape, target)]
+    found = [GpuMatmul(problem, target, shape, tile, loaders, epilogue) for tile in cost.ranked(shape, target)]
+    channels = _channels_in_a_tap(problem, loaders)
+    return found if channels is None else [replace(matmul, channels=channels) for matmul in found] + found
 
 
 class _Kernel:
@@ -173,9 +191,9 @@ class _Kernel:
         producer = Producer(
             self.scheduler, operands, cluster, self.is_async and not self.kinds & _FENCED_BY_CONSUMERS, elects
         )
-        cursor = self.pipeline.cursor()
+        cursor, channels = self.pipeline.cursor(), self.matmul.channels
         for tile in self.tiles.for_producer():
-            for k in producer.steps(tile):
+            for k in producer.steps(tile) if channels is None else producer.steps_by_channels(tile, channels):
                 with self.kb.when(self.has_step(tile, k)):
                     producer.load(tile, k, cursor.stage, self.pipeline.acquire(cursor))
                     cursor.advance()

@@ -78,6 +78,12 @@ class Producer:
         self.threads, self.k_step = WARPGROUP_WARPS * self.kb.target.warp_size, operands[0].matrix.block_width
         self.thread = self.kb.let("producer_thread", self.kb.thread, bound=self.threads)
 
+    def steps_by_channels(self, tile: Tile, channels: Index) -> Iterator[Index]:
+        """Loops over a convolution's taps within each block of channels, so that their pixels stay in L2."""
+        kb, channels = self.kb, self.kb.parameter("channels", channels)
+        for first in kb.stepping("first_channel", 0, channels, self.k_step):
+            yield from kb.stepping("k_first", first, tile.k_end, channels)
+
     def steps(self, tile: Tile) -> Iterator[Index]:
         """Loops over the first K of each step. In a group along K, the first step is the short one, not the last.
 
