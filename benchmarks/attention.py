@@ -3,6 +3,7 @@
 import argparse
 import concurrent.futures
 import functools
+import gc
 import json
 import multiprocessing
 import time
@@ -210,6 +211,7 @@ def memory(device):
             randn(1, 16 if device == "cuda" else 1, length, 64, device=device, dtype=torch.float16) for _ in range(4)
         ]
         if device == "cuda":
+            gc.collect()  # garbage that is freed during the step would hide its memory
             torch.cuda.reset_peak_memory_stats()
             before, _ = torch.cuda.memory_allocated(), _step(*args)
             peak = torch.cuda.max_memory_allocated() - before
