@@ -1,6 +1,7 @@
 """A vector loop whose even and odd lanes differ becomes a loop for each kind, and one that interleaves their results.
 
-Interleaved RoPE and the unpacking of 4-bit weights are such loops. A compiler would take their lanes one by one.
+Interleaved RoPE, dropout and the unpacking of 4-bit weights are such loops. A compiler would take their lanes one by
+one.
 """
 
 from __future__ import annotations
@@ -12,10 +13,10 @@ from dataclasses import replace
 from fusewright.ir import dtypes as dt
 from fusewright.ir import index as ix
 from fusewright.ir.buffer import Buffer
-from fusewright.ir.graph import is_map, rewrite, toposort
+from fusewright.ir.graph import is_map, rewrite, toposort, with_replacements
 from fusewright.ir.nodes import Cast, Node
 from fusewright.ir.scalars import Holds
-from fusewright.kernel.ir import For, If, Program, Statement, Store, transform
+from fusewright.kernel.ir import Element, For, If, Program, Statement, Store, reads_in, transform
 from fusewright.schedule.inline import map_indices, own_indices
 
 _PERIODS = (2, 4, 8)
@@ -46,6 +47,15 @@ def _at(value: Node, name: str, index: ix.Index) -> Node:
     return rewrite([value], rule)[value]
 
 
+def _draws(phases: Sequence[Node], lane: ix.Index, room: Buffer, lanes: int) -> dict[Node, Element]:
+    """Places for the random words. In one loop, those of one counter share the generator's rounds."""
+    words = [node for node in toposort(phases) if is_map(node, "philox")]
+    if any(read.source.space == "global" for read in reads_in(words)):  # that loop has no mask
+        return {}
+    buffer = replace(room, shape=(len(words) * lanes,))
+    return {word: buffer[number * lanes + lane] for number, word in enumerate(words)}
+
+
 def _split(loop: For, masks: tuple[ix.Index, ...], store: Store, name: str) -> Sequence[Statement]:
     periods = [x for x in _PERIODS if x in _divisors(store.value, loop.name)]
     count = ix.content(loop.extent)
@@ -63,7 +73,9 @@ def _split(loop: For, masks: tuple[ix.Index, ...], store: Store, name: str) -> S
     def each(extent: ix.Index, masks: Sequence[ix.Index], *body: Statement) -> For:
         return replace(loop, extent=extent, body=(If(tuple(masks), body),) if masks else body)
 
-    loops, stores = list[For](), list[Store]()
+    draws = _draws(phases, lane, replace(apart, name=f"{name}_random", dtype=dt.uint32), count // period)
+    loops = [each(count // period, (), *map(Store, draws.values(), draws))] if draws else []
+    phases, stores = with_replacements(phases, dict[Node, Node](draws.items())), list[Store]()
     for phase, scalar in enumerate(phases):
         own = ix.conditions(ix.substitute(mask, {loop.name: lane * period + phase}) for mask in masks)
         element = apart[phase * (count // period) + lane]
