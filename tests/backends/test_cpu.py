@@ -187,10 +187,11 @@ def test_interleaved_values_touch_nothing_beside_them(dtype):
         even, odd = x[:, 0::2], x[:, 1::2]
         pairs = xp.stack([even * w - odd, odd * w + even], axis=-1)
         fours = xp.stack([w, -w, w * w, w + w], axis=-1)
-        return pairs, xp.reshape(xp.stack([-odd, even], axis=-1), x.shape) * x, fours, xp.repeat(w, 2, axis=1) + x
+        sums = xp.sum(xp.astype(xp.repeat(w, 2, axis=1) * x, np.float32), axis=1)
+        return pairs, sums, xp.reshape(xp.stack([-odd, even], axis=-1), x.shape) * x, fours, xp.repeat(w, 2, axis=1) + x
 
     compiled = fw.jit(lambda *args: function(fw, *args))
-    for first, half in ((True, 32), (False, 40), (False, 77)):
+    for first, half in ((True, 32), (False, 40), (False, 77), (False, 300)):
         x, w = (beside_a_hole(integers(11, n, dtype=dtype), first) for n in (2 * half, half))
         for got, want in zip(compiled(x, w), function(np, x, w), strict=True):
             assert_same(got, want)

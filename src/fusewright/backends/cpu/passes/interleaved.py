@@ -61,6 +61,8 @@ def _split(loop: For, masks: tuple[ix.Index, ...], store: Store, name: str) -> S
     count = ix.content(loop.extent)
     if not periods or count % (periods[-1] * _FEWEST_LANES) or store.value.dtype.kind == "t":
         return [loop]
+    if store.dest.source.space != "global" and store.dest in reads_in([store.value]):
+        return [loop]  # a later pass keeps an accumulator's masked lanes only if the storing loop also reads it
     period = periods[-1]
     narrows = isinstance(store.value, Cast) and dt.is_narrow(store.value.dtype)  # that is best done on whole vectors
     value, lane = store.value.args[0] if narrows else store.value, ix.variable(loop.name, count // period)
