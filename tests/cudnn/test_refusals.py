@@ -96,7 +96,7 @@ TWINS = [
     twin(
         lambda g, x: g.conv_fprop(g(*IMAGE), g(8, 4, 3, 3), [1, 1], [x, 1], [1, 1]), 99, 2**62, "exceed", NotSupported
     ),
-    twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(8, x, 3, 3), *CONV), 2, 3, "groups must divide"),
+    twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(8, x, 3, 3), *CONV), 2, 3, "times the number of groups"),
     twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(8, 4, x, 3), *CONV), 8, 9, "does not fit"),
     twin(lambda g, x: g.conv_fprop(g(*IMAGE), g(*x), *CONV), (8, 4, 3, 3), (8, 4, 3), "3, 4 or 5 dimensions"),
     twin(

@@ -151,7 +151,7 @@ def test_windows_are_never_stored():
         (lambda x, w: fw.conv(x[0, 0], w[0, 0]), fw.ShapeError, "1 to 3 more"),
         (lambda x, w: fw.conv(x, w[:, :2]), fw.ShapeError, "the input has 4 channels, and each filter 2"),
         (lambda x, w: fw.conv(x, w[:3, :2], groups=2), fw.ShapeError, "divide the weight's 3 filters"),
-        (lambda x, w: fw.conv(x, w[:, :1]), fw.ShapeError, "the input must have 1"),
+        (lambda x, w: fw.conv(x, w[:, :1]), fw.ShapeError, "number of groups, which is 1"),
         (lambda x, w: fw.conv(x, w, dilation=3), fw.ShapeError, r"spans \(7, 7\)"),
         (lambda x, w: fw.conv(x, w, stride=0), fw.ArgumentError, "stride must be at least 1"),
         (lambda x, w: fw.conv(x, w, padding=(1, 1, 1)), fw.ArgumentError, "3 items for 2"),

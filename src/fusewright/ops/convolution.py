@@ -81,9 +81,8 @@ def _spec_and_shape(
     dilations = tuple(_int_option("dilation", item, 1) for item in _for_each_axis("dilation", options.dilation, count))
     if not guards().equal(x[1], w[1] * groups):
         raise ShapeError(
-            f"the input has {guards().shown(x[1])} channels, and each filter {guards().shown(w[1])}. With "
-            f"groups={groups}, the input must have {guards().shown(w[1] * groups)}. A depthwise convolution has as "
-            "many groups as channels, and filters of one channel."
+            f"the input has {guards().shown(x[1])} channels, and each filter {guards().shown(w[1])}. "
+            f"The input's must be the filter's times the number of groups, which is {groups} here."
         )
     if not guards().equal(w[0], guards().quotient(w[0], groups) * groups):
         raise ShapeError(f"groups={groups} must divide the weight's {guards().shown(w[0])} filters evenly.")
