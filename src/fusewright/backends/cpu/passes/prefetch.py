@@ -48,6 +48,8 @@ def _next_block(program: Program) -> dict[str, ix.Index]:
     following: dict[str, ix.Index] = {}
     carry: ix.Index = 1
     for name, extent in faster:
+        if len(ix.terms(extent)) > 1:  # an index cannot be divided by a sum, so this one does not wrap
+            return following | {name: ix.open_variable(name) + carry}
         carry, following[name] = ix.divide(ix.open_variable(name) + carry, extent)
     return following | {slowest: ix.open_variable(slowest) + carry}
 
