@@ -52,7 +52,7 @@ def _scalar_array(value: float | None, dtype: dt.DType) -> Any:
     if dtype.kind in "iu":
         least, greatest = dt.limits(dtype)
         value = 0 if math.isnan(value) else round(min(max(value, least), greatest))
-    elif dtype.kind == "f" and dtype.bits == 8:
+    elif dt.is_float8(dtype):
         value = np.clip(float(value), -casts.finfo(dtype).max, casts.finfo(dtype).max)
     with np.errstate(over="ignore"):
         return np.array(value, dtype.numpy)

@@ -132,6 +132,10 @@ def as_dtype(spec: Any) -> DType:
     raise DTypeError(f"dtype {name} is not supported. Convert to one of: {', '.join(DTYPES)}.")
 
 
+def is_float8(dtype: DType) -> bool:
+    return dtype.kind == "f" and dtype.bits == 8
+
+
 def is_narrow(dtype: DType) -> bool:
     """Narrow floats are only stored, selected, and cast to and from float32."""
     return dtype.kind == "f" and dtype.bits < 32

@@ -24,7 +24,7 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if "c" in (a.kind, b.kind):
         raise DTypeError(f"{a} and {b} have no common dtype. Convert with fw.astype first.")
-    if any(dtype.kind == "f" and dtype.bits == 8 for dtype in (a, b)):
+    if any(dt.is_float8(dtype) for dtype in (a, b)):
         raise DTypeError(f"{a} and {b} have no common dtype: float8 never promotes. Convert with fw.astype first.")
     if KIND_ORDER[a.kind] != KIND_ORDER[b.kind]:
         return a if KIND_ORDER[a.kind] > KIND_ORDER[b.kind] else b

@@ -96,14 +96,6 @@ def _require_shared_length(op: str, a: Array, b: Array) -> None:
         )
 
 
-def _in_blocks(scale: Array, axis: int, length: Index) -> Array:
-    """A view that repeats each scale for its block of an axis. The last block may be short."""
-    spread = views.expand_dims(scale, axis + 1)
-    spread = views.expanded(spread, with_item(spread.extents, axis + 1, SCALE_BLOCK))
-    whole = views.reshaped(spread, with_item(scale.extents, axis, scale.extents[axis] * SCALE_BLOCK))
-    return views.sliced(whole, axis, 0, length)
-
-
 def _expanded_scale(name: str, scale: Any, shape: Sequence[Index], k_axis: int) -> Array:
     """A scale for each element of an operand of this shape, or for each row or column if it is constant along K."""
     scale = casts.widen(as_array(scale))
@@ -121,12 +113,12 @@ def _expanded_scale(name: str, scale: Any, shape: Sequence[Index], k_axis: int) 
                 f"number, or one for each {line}, as {described(each)}. Either axis may instead have one for each "
                 f"{SCALE_BLOCK} elements, as in {described(blocks)}. For other scales, multiply the operand itself."
             )
-        scale = _in_blocks(scale, axis, length)
+        scale = views.sliced(views.repeated_view(scale, axis, SCALE_BLOCK, whole=False), axis, 0, length)
     return views.expanded(scale, with_item(shape, len(shape) + k_axis, scale.extents[k_axis]), name)
 
 
 def scaled_matmul(a: Array, b: Array, scale_a: Any, scale_b: Any, spec: MatmulSpec) -> Array:
-    """The accumulator of two matrices, or of batches of them. Scales that vary along K go before it, others after."""
+    """The accumulator of two matrices, or of batches of them. Scales that vary along K multiply the operands."""
     batch = views.broadcast_together([zeros(x.extents[:-2]) for x in (a, b)], "matmul's batch")[0].extents
     shape, has_one_b = (*batch, a.extents[-2], b.extents[-1]), ix.product(b.extents[:-2]) == 1
     before, after = dict[bool, Array](), []
@@ -148,7 +140,7 @@ def scaled_matmul(a: Array, b: Array, scale_a: Any, scale_b: Any, spec: MatmulSp
 
     a, b = arranged(a, False), arranged(b, True)
     if before:
-        spec = spec._replace(block_scaled=a.dtype.kind == "f" and a.dtype.bits == 8)
+        spec = spec._replace(block_scaled=dt.is_float8(a.dtype))
         wide = dt.float64 if dt.float64 in (x.dtype for x in (a, *before.values())) else dt.float32
         a, b = (
             casts.convert(x, wide) * arranged(before[is_b], is_b) if is_b in before else casts.convert(x, wide)

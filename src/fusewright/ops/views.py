@@ -275,12 +275,16 @@ def _rotated(x: Array, axis: int, start: Index, is_alone: bool = False) -> Array
     return rotated
 
 
-def _repeated(x: Array, axis: int, count: Any, whole: bool) -> Array:
-    """Repeat the whole axis, or each of its elements."""
+def repeated_view(x: Array, axis: int, count: Any, whole: bool) -> Array:
+    """A view that repeats the whole axis, or each of its elements."""
     (times,), spare = as_extents(count), axis if whole else axis + 1
     spread = expand_dims(x, spare)
     spread = expanded(spread, with_item(spread.extents, spare, times))
-    return reshaped(spread, with_item(x.extents, axis, x.extents[axis] * times)).copy()
+    return reshaped(spread, with_item(x.extents, axis, x.extents[axis] * times))
+
+
+def _repeated(x: Array, axis: int, count: Any, whole: bool) -> Array:
+    return repeated_view(x, axis, count, whole).copy()
 
 
 @operation

@@ -17,12 +17,10 @@ from fusewright.schedule.auto.dims import step
 from fusewright.templates.matmul import cost
 from fusewright.templates.matmul.problem import can_pair
 
-_FLOAT8 = (dt.float8_e4m3fn, dt.float8_e5m2)
-
 
 def _with_fp8_widened(node: Node, _: Rewriter) -> Array | None:
     """Where the tensor cores have no float8, float16 holds each exactly."""
-    if node.args[0].dtype not in _FLOAT8:
+    if not dt.is_float8(node.args[0].dtype):
         return None
     return Array(node.with_args([*(casts.cast(arg, dt.float16) for arg in node.args[:2]), *node.args[2:]]))
 
@@ -30,13 +28,13 @@ def _with_fp8_widened(node: Node, _: Rewriter) -> Array | None:
 def _unscaled(operand: Node) -> tuple[Node, Node] | None:
     """The float8 array that a block-scaled operand is made of, and the scale of each of its elements."""
     wide, scale = operand.args if is_map(operand, "multiply") else (operand, None)
-    if not isinstance(wide, Cast) or wide.args[0].dtype not in _FLOAT8 or operand.dtype is not dt.float32:
+    if not isinstance(wide, Cast) or not dt.is_float8(wide.args[0].dtype) or operand.dtype is not dt.float32:
         return None
     return wide.args[0], scale or ones(operand.shape, dtype=dt.float32).node
 
 
 def _with_scales_apart(node: Matmul, rewriter: Rewriter) -> Array | None:
-    """Tensor cores take the float8 arrays as they are. Anywhere else, the operands are scaled first."""
+    """Separates scales from float8 arrays that tensor cores can take. Otherwise the matmul stays float32."""
     if not node.spec.block_scaled or isinstance(node, Gemv):
         return None
     a, b = map(_unscaled, node.args)

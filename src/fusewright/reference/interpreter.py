@@ -40,7 +40,7 @@ def convert(x: Values, dtype: DType) -> Values:
         too_great = whole >= float(greatest + 1)  # a power of two, so exact
         inside = np.where(too_great, 0, np.maximum(whole, float(least))).astype(dtype.numpy)
         return np.where(too_great, dtype.numpy.type(greatest), inside)
-    if dtype.kind == "f" and dtype.bits == 8:
+    if dt.is_float8(dtype):
         greatest = finfo(dtype).max
         x = np.clip(x, -greatest, greatest)
     return x.astype(dtype.numpy)

@@ -65,5 +65,5 @@ def format_of(operands: Sequence[dt.DType]) -> int | None:
     """The format that holds each value of these dtypes, if one does."""
     if all(dtype is dt.int8 for dtype in operands):
         return SIGNED_BYTES
-    fit_bfloat16 = all(dtype is dt.bfloat16 or (dtype.kind == "f" and dtype.bits == 8) for dtype in operands)
+    fit_bfloat16 = all(dtype is dt.bfloat16 or dt.is_float8(dtype) for dtype in operands)
     return BFLOAT16 if fit_bfloat16 else None

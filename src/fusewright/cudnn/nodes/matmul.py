@@ -30,7 +30,7 @@ def _operands(call: Call, a: Array, b: Array) -> tuple[Array, Array, dict[str, A
         a, b = map(call.wide, (a, b))
     elif not (a.dtype.bits == b.dtype.bits == 8 and (a.dtype.kind == "f") == (b.dtype.kind == "f")):
         narrow = dt.float16 if dt.float16 in (a.dtype, b.dtype) else dt.bfloat16
-        a, b = (casts.convert(x, narrow) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in (a, b))
+        a, b = (casts.convert(x, narrow) if dt.is_float8(x.dtype) else x for x in (a, b))
     a, b = linalg.promoted(call.operation.kind, a, b)
     return a, b, {"dtype": dt.accumulator_dtype(a.dtype), "tf32": call.uses_tf32(a.dtype)}
 

@@ -185,7 +185,7 @@ class SdpaBuilder:
     @staticmethod
     def _attention(operands: Sequence[Array], options: Options, units: Units | None) -> AttentionCall:
         """Promotes q, k and v to one dtype, with float8 as bfloat16."""
-        operands = [casts.convert(x, dt.bfloat16) if x.dtype.kind == "f" and x.dtype.bits == 8 else x for x in operands]
+        operands = [casts.convert(x, dt.bfloat16) if dt.is_float8(x.dtype) else x for x in operands]
         dtype = functools.reduce(casts.promote, (x.dtype for x in operands))
         return AttentionCall([casts.convert(x, dtype) for x in operands], options, units, any_size=True)
 

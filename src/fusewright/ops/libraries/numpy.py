@@ -80,7 +80,7 @@ class CuPy(ArrayApi):
         if not strong:
             dtype = casts.result_type(*weak)
             return self.default_float() if dtype.kind == "f" else dtype
-        if any(dtype.kind == "f" and dtype.bits == 8 for dtype in strong):  # only a scalar may widen float8
+        if any(dt.is_float8(dtype) for dtype in strong):  # only a scalar may widen float8
             scalars = [dtype for dtype in map(number.dtype_of, operands) if dtype and dtype.kind == "f"]
             own = casts.result_type(*operands)
             return max([own, *scalars], key=lambda dtype: dtype.bits)

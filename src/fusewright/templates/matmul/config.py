@@ -35,7 +35,7 @@ _LEAST_MULTICAST_LINES = 96
 _MOST_DEQUANTIZED_LINES = 128
 #: The registers that the MMAs and an epilogue need beside the accumulator and the prefetched inputs.
 _WORKING_REGISTERS = {"async": 44, "sync": 88, "simt": 88}
-#: The registers of a step's sums are free during most of an epilogue, so it needs this many fewer.
+#: A float8 matmul needs this many fewer working registers, since its epilogue reuses those of a step's sums.
 _SAVED_BY_PROMOTION = 14
 #: A consumer's and a producer's registers, by the number of consumers, and for two whose producer's threads load.
 _REGISTERS_WITH_TMA, _REGISTERS_WITH_COPIES = {2: (232, 40), 3: (160, 32)}, (208, 88)
@@ -166,7 +166,7 @@ def shape_of(spec: MatmulSpec, dtype: DType, lengths: Sequence[Index], guards: G
     elif spec.grouped:
         depth = math.ceil(depth / batch)
     mma, widens = mma_kind(dtype, spec.tf32, target), is_widened(dtype, spec.tf32, target)
-    promotes = dtype.kind == "f" and dtype.bits == 8 and (spec.block_scaled or not spec.fast_accumulation)
+    promotes = dt.is_float8(dtype) and (spec.block_scaled or not spec.fast_accumulation)
     shape = Shape(batch, rows, columns, depth, dtype, mma, widens, is_promoted=promotes)
     return shape._replace(split_k=spec.split_k, grouped=spec.grouped)
 
@@ -209,7 +209,7 @@ def candidates(shape: Shape, target: Target) -> Iterator[TileConfig]:
             has_room = spare_registers(shape, tile, target, is_deferred(shape, tile, target)) >= in_chunk
             waits = shape.loaded_bytes and shape.steps > _FEW_STEPS and not is_deferred(shape, tile, target)
             fits = fits and has_room and not waits
-        if shape.is_promoted and tile.is_ping_pong:  # a promotion overlaps only another consumer's MMAs
+        if shape.is_promoted and tile.is_ping_pong:  # no other consumer's MMAs would overlap the float32 adds
             continue
         if fits and tile.width % (LEAST_COLUMNS * shape.matmuls) == 0 and _can_load(shape, tile):
             yield tile

@@ -51,7 +51,7 @@ class GpuMatmul(Configured):
 
     @property
     def is_batch_invariant(self) -> bool:
-        """Only TMA's loop has the taps inside, and another batch might load in another way."""
+        """Another batch size might not use TMA, and would then sum the taps in another order."""
         return self.channels is None
 
     @property
@@ -80,7 +80,7 @@ def _atom(problem: Problem, loaders: Sequence[Loader], columns: int, target: Tar
 
 
 def _channels_in_a_tap(problem: Problem, loaders: Sequence[Loader]) -> Index | None:
-    """If TMA loads windows whose K is several taps of several steps each."""
+    """The channels in each filter tap, if TMA loads a convolution's windows and each tap takes several steps."""
     windows = [x.boxes for x in loaders if x.boxes and x.boxes.offsets and not x.transposed]
     if not windows or problem.spec.split_k > 1 or any(loader.kind != "tma" for loader in loaders):
         return None

@@ -38,12 +38,8 @@ class Promotion:
     def __init__(self, scheduler: TileScheduler, layout: Layout, accumulator: Buffer, column_scales: int) -> None:
         """A lane holds `column_scales`. That is 0 if one scale serves all of the consumer's columns."""
         kb = self.kb = scheduler.kb
-        self.scheduler, self.layout, self.accumulator, self.is_uniform = (
-            scheduler,
-            layout,
-            accumulator,
-            not column_scales,
-        )
+        self.scheduler, self.layout, self.accumulator = scheduler, layout, accumulator
+        self.is_uniform = not column_scales
         self.scales = with_host_addresses(kb, scheduler.problem.scales)
         counts = (layout.count("row"), max(1, column_scales)) if self.scales else ()
         self.current, self.upcoming = (
@@ -81,10 +77,8 @@ class Promotion:
         for j in kb.unroll("j", layout.count("column")):
             of_column = self._column_scale(j) if self.scales else None
             for i in kb.unroll("i", blocks * rows):
-                step_sum, total = (
-                    sums[layout.register(i, j)],
-                    self.accumulator[first_block * size + layout.register(i, j)],
-                )
+                register = layout.register(i, j)
+                step_sum, total = sums[register], self.accumulator[first_block * size + register]
                 if of_column:
                     scale = mapped("multiply", self.current[0][first_block * rows + i], of_column)
                     kb.store(total, mapped("fma", step_sum, scale, total))

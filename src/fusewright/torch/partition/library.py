@@ -32,7 +32,7 @@ _CPU_LEAST_GROUP_ROWS = 3
 _CPU_MEMORY_BOUND_ROWS = 4
 #: Writing a packed weight out takes as long as multiplying about 100 rows by it. With this many, MKL may gain more.
 _CPU_MOST_PACKED_ROWS = 1024
-#: The same beside oneDNN, where both use dot-product instructions.
+#: With more bfloat16 rows than this, oneDNN is faster even if both use dot-product instructions.
 _CPU_MOST_PACKED_BFLOAT16_ROWS = 256
 #: On the CPU, our kernels for these ops load single elements, and take 2 to 6 times as long as PyTorch's.
 _CPU_GATHERS = ("grid_sampler_2d", "grid_sampler_2d_backward", "col2im", "complex_multiply")
